@@ -1,0 +1,30 @@
+// Strided copies. Kernels describe every change of layout with one of these.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/error.h"
+
+namespace po {
+
+inline constexpr int kMostAxes = 64;  // NumPy's limit.
+
+// Strides are in elements.
+struct CopyAxis {
+  i64 size, to_stride, from_stride;
+};
+
+// Axes are listed from the outermost loop inwards. The two arrays must not overlap.
+template <class T>
+void copy_strided(T* to, const T* from, const CopyAxis* axes, int count);
+
+template <class T>
+void copy_strided(T* to, const T* from, std::initializer_list<CopyAxis> axes) {
+  copy_strided(to, from, axes.begin(), static_cast<int>(axes.size()));
+}
+
+// to[column][row] = from[row][column], for float and double.
+template <class T>
+void transpose(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64 columns);
+
+}  // namespace po

@@ -1,0 +1,180 @@
+// Vectors as wide as the instruction set being compiled for, on the vector extensions
+// of GCC and Clang. Intrinsics appear only where those have no equivalent.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "core/error.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#define PO_INLINE inline __attribute__((always_inline))
+#define PO_UNROLL _Pragma("GCC unroll 32")
+
+namespace po {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+  typedef T unaligned __attribute__((vector_size(Lanes * sizeof(T)), aligned(sizeof(T))));
+};
+
+template <class T>
+using Vec = typename VectorOf<T, kLanes<T>>::type;
+// The signed integer as wide as T, which is also what comparing two vectors gives.
+template <class T>
+using Int = std::conditional_t<sizeof(T) == 4, std::int32_t, i64>;
+
+template <class To, class From>
+PO_INLINE To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+PO_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+// 0, 1, 2, ...
+template <class T, int Lanes = kLanes<T>>
+PO_INLINE auto lane_numbers() {
+  typename VectorOf<T, Lanes>::type numbers{};
+  PO_UNROLL for (int i = 0; i < Lanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <class T>
+PO_INLINE Vec<T> load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T, kLanes<T>>::unaligned*>(from);
+}
+
+template <class T>
+PO_INLINE void store(T* to, Vec<T> value) {
+  *reinterpret_cast<typename VectorOf<T, kLanes<T>>::unaligned*>(to) = value;
+}
+
+// The first `count` lanes, 0 <= count <= kLanes; the rest are zero and are not read.
+template <class T>
+PO_INLINE Vec<T> load(const T* from, int count) {
+#if defined(__AVX512F__)
+  const unsigned mask = (1u << count) - 1;
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, from);
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd(mask, from);
+#elif defined(__AVX2__)
+  const auto mask = bit_cast<__m256i>(lane_numbers<Int<T>>() < count);
+  if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(from, mask);
+  if constexpr (sizeof(T) == 8) return _mm256_maskload_pd(from, mask);
+#else
+  if (count == kLanes<T>) return load(from);
+  Vec<T> value{};
+  PO_UNROLL for (int i = 0; i < kLanes<T> - 1; ++i) value[i] = i < count ? from[i] : 0;
+  return value;
+#endif
+}
+
+template <class T>
+PO_INLINE void store(T* to, Vec<T> value, int count) {
+#if defined(__AVX512F__)
+  const unsigned mask = (1u << count) - 1;
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask, value);
+  if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, mask, value);
+#else
+  if (count == kLanes<T>) return store(to, value);
+#if defined(__AVX2__)
+  const auto mask = bit_cast<__m256i>(lane_numbers<Int<T>>() < count);
+  if constexpr (sizeof(T) == 4) _mm256_maskstore_ps(to, mask, value);
+  if constexpr (sizeof(T) == 8) _mm256_maskstore_pd(to, mask, value);
+#else
+  PO_UNROLL for (int i = 0; i < kLanes<T> - 1; ++i) {
+    if (i < count) to[i] = value[i];
+  }
+#endif
+#endif
+}
+
+// Stands for a `count` of every lane, and needs no mask.
+struct Whole {};
+
+template <class T>
+PO_INLINE Vec<T> load(const T* from, Whole) {
+  return load(from);
+}
+
+template <class T>
+PO_INLINE void store(T* to, Vec<T> value, Whole) {
+  store(to, value);
+}
+
+// Calls body(offset, count) for each vector of a row, with a count for load and store.
+template <class T, class Body>
+PO_INLINE void for_each_vector(i64 length, const Body& body) {
+  i64 offset = 0;
+  for (; offset + kLanes<T> <= length; offset += kLanes<T>) body(offset, Whole{});
+  if (offset < length) body(offset, static_cast<int>(length - offset));
+}
+
+// Whether a <= b in every lane, which a NaN makes false.
+template <class T>
+PO_INLINE bool all_at_most(Vec<T> a, Vec<T> b) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return !_mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ);
+  if constexpr (sizeof(T) == 8) return !_mm512_cmp_pd_mask(a, b, _CMP_NLE_UQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8(bit_cast<__m256i>(a <= b)) == -1;
+#else
+  const auto halves = bit_cast<Vec<i64>>(a <= b);
+  return (halves[0] & halves[1]) == -1;
+#endif
+}
+
+template <class T>
+PO_INLINE double sum_lanes(Vec<T> value) {
+  double lanes[kLanes<T>];
+  PO_UNROLL for (int i = 0; i < kLanes<T>; ++i) lanes[i] = value[i];
+  PO_UNROLL for (int half = kLanes<T> / 2; half > 0; half /= 2) {
+    PO_UNROLL for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
+  return lanes[0];
+}
+
+// The even (Odd = 0) or odd blocks of `Size` lanes, from a and b in turn.
+template <class T, int Size, int Odd, int... I>
+PO_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (I + (I & Size ? kLanes<T> - Size : 0) + Odd * Size)...);
+#else
+  return __builtin_shuffle(a, b,
+                           Vec<Int<T>>{(I + (I & Size ? kLanes<T> - Size : 0) + Odd * Size)...});
+#endif
+}
+
+// Transposes a square of vectors, by swapping off-diagonal blocks of halving size.
+template <class T, int Size = kLanes<T> / 2>
+PO_INLINE void transpose_square(Vec<T>* rows) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
+  PO_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+    if (i & Size) continue;
+    const Vec<T> a = rows[i], b = rows[i + Size];
+    rows[i] = interleave<T, Size, 0>(a, b, lanes);
+    rows[i + Size] = interleave<T, Size, 1>(a, b, lanes);
+  }
+  if constexpr (Size > 1) transpose_square<T, Size / 2>(rows);
+}
+
+}  // namespace po

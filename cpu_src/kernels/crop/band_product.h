@@ -1,0 +1,115 @@
+// Products of a Band with dense rows. Vectors run along the rows, so that only the pixels
+// that a weight reaches are ever read.
+#pragma once
+
+#include "crop/band.h"
+
+namespace po::crop {
+
+template <class T>
+struct Rows {
+  T* data;
+  i64 pitch;
+};
+
+// Four sums hide the latency of a multiply-add.
+inline constexpr int kStrip = 4;
+
+// Calls body(column, vectors, count) for strips of up to kStrip vectors; `vectors` is a
+// compile-time constant, and the last vector has `count` lanes.
+template <class T, class Body>
+PO_INLINE void for_each_strip(i64 width, const Body& body) {
+  constexpr int lanes = kLanes<T>;
+  i64 column = 0;
+  for (; width - column > kStrip * lanes; column += kStrip * lanes) {
+    body(column, std::integral_constant<int, kStrip>{}, Whole{});
+  }
+  const int rest = width - column, count = (rest - 1) % lanes + 1;
+  switch ((rest - 1) / lanes) {
+    case 0:
+      return body(column, std::integral_constant<int, 1>{}, count);
+    case 1:
+      return body(column, std::integral_constant<int, 2>{}, count);
+    case 2:
+      return body(column, std::integral_constant<int, 3>{}, count);
+    default:
+      return body(column, std::integral_constant<int, 4>{}, count);
+  }
+}
+
+template <int N, class T, class Count>
+PO_INLINE Vec<T> load_strip(const T* row, int v, Count count) {
+  return v + 1 < N ? load(row + v * kLanes<T>) : load(row + v * kLanes<T>, count);
+}
+
+template <int N, class T, class Count>
+PO_INLINE void store_strip(T* row, int v, Vec<T> value, Count count) {
+  v + 1 < N ? store(row + v * kLanes<T>, value) : store(row + v * kLanes<T>, value, count);
+}
+
+// patch[j] = sum over i of w[j, i] * image[i]
+template <class T>
+void gather(const Band<T>& band, const T* weights, Rows<const T> image, Rows<T> patch, i64 width) {
+  for_each_strip<T>(width, [&](i64 column, auto vectors, auto count) {
+    constexpr int N = vectors;
+    for (i64 j = 0; j < band.patch(); ++j) {
+      const Range row = band.row(j);
+      const T* w = weights + j * band.pitch();
+      Vec<T> sums[N] = {};
+      for (i64 i = row.begin; i < row.end; ++i, ++w) {
+        const T* from = image.data + i * image.pitch + column;
+        PO_UNROLL for (int v = 0; v < N; ++v) sums[v] += *w * load_strip<N>(from, v, count);
+      }
+      T* to = patch.data + j * patch.pitch + column;
+      PO_UNROLL for (int v = 0; v < N; ++v) store_strip<N>(to, v, sums[v], count);
+    }
+  });
+}
+
+// image[i] = sum over j of w[j, i] * patch[j], for every i in the band's reach.
+template <class T>
+void spread(const Band<T>& band, const T* weights, Rows<T> image, Rows<const T> patch, i64 width) {
+  for_each_strip<T>(width, [&](i64 column, auto vectors, auto count) {
+    constexpr int N = vectors;
+    // The rows move steadily along the image, so those that hold i are a sliding range.
+    for (i64 i = 0, first = 0, last = 0; i < band.reach().size(); ++i) {
+      while (last < band.patch() && band.row(last).begin <= i) ++last;
+      while (first < last && band.row(first).end <= i) ++first;
+      Vec<T> sums[N] = {};
+      for (i64 j = first; j < last; ++j) {
+        const T w = weights[j * band.pitch() + i - band.row(j).begin];
+        const T* from = patch.data + j * patch.pitch + column;
+        PO_UNROLL for (int v = 0; v < N; ++v) sums[v] += w * load_strip<N>(from, v, count);
+      }
+      T* to = image.data + i * image.pitch + column;
+      PO_UNROLL for (int v = 0; v < N; ++v) store_strip<N>(to, v, sums[v], count);
+    }
+  });
+}
+
+// totals[s] += sum over j, i of weights[s][j, i] * dot(patch[j], image[i])
+template <int Sets, class T>
+void correlate(const Band<T>& band, const T* const* weights, Rows<const T> image,
+               Rows<const T> patch, i64 width, double* totals) {
+  for_each_strip<T>(width, [&](i64 column, auto vectors, auto count) {
+    constexpr int N = vectors;
+    Vec<T> strip[Sets] = {};
+    for (i64 j = 0; j < band.patch(); ++j) {
+      const Range row = band.row(j);
+      Vec<T> sums[Sets][N] = {};
+      for (i64 i = row.begin, at = j * band.pitch(); i < row.end; ++i, ++at) {
+        PO_UNROLL for (int v = 0; v < N; ++v) {
+          const Vec<T> pixels = load_strip<N>(image.data + i * image.pitch + column, v, count);
+          PO_UNROLL for (int s = 0; s < Sets; ++s) sums[s][v] += weights[s][at] * pixels;
+        }
+      }
+      PO_UNROLL for (int v = 0; v < N; ++v) {
+        const Vec<T> upstream = load_strip<N>(patch.data + j * patch.pitch + column, v, count);
+        PO_UNROLL for (int s = 0; s < Sets; ++s) strip[s] += sums[s][v] * upstream;
+      }
+    }
+    PO_UNROLL for (int s = 0; s < Sets; ++s) totals[s] += sum_lanes<T>(strip[s]);
+  });
+}
+
+}  // namespace po::crop

@@ -1,0 +1,1 @@
+"""The native library: loading it, and calling it from Python."""

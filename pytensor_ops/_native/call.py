@@ -1,0 +1,133 @@
+"""The structs of abi.h, and calls through ctypes."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytensor_ops._native.library import core
+
+# By po_status.
+ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: MemoryError, 4: RuntimeError}
+
+StaticShape = tuple[int | None, ...]
+
+
+class Kernel(NamedTuple):
+    """The constant part of a po_call."""
+
+    name: str
+    function: str
+    integers: tuple[int, ...]
+    reals: tuple[float, ...]
+
+
+class Operand(NamedTuple):
+    """What is known about an input."""
+
+    dtype: str
+    shape: StaticShape
+    values: np.ndarray | None
+
+
+class Result(NamedTuple):
+    """What is known about an output before its shape."""
+
+    dtype: str
+    ndim: int
+
+
+_Sizes = ctypes.POINTER(ctypes.c_int64)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int64),
+        ("ndim", ctypes.c_int64),
+        ("shape", _Sizes),
+        ("strides", _Sizes),
+    )
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_char_p),
+        ("function", ctypes.c_char_p),
+        ("integers", _Sizes),
+        ("reals", ctypes.POINTER(ctypes.c_double)),
+        ("n_inputs", ctypes.c_int64),
+        ("n_outputs", ctypes.c_int64),
+        ("inputs", ctypes.POINTER(_Tensor)),
+        ("outputs", ctypes.POINTER(_Tensor)),
+    )
+
+
+def dtype_code(dtype: Any) -> int:
+    dtype = np.dtype(dtype)
+    return 256 * ord(dtype.kind) + int(dtype.itemsize)
+
+
+def last_error(status: int) -> Exception:
+    return ERRORS[status](core.po_error_message().decode())
+
+
+def _array(item_type: Any, values: Sequence[Any]) -> Any:
+    return (item_type * len(values))(*values)
+
+
+def _describe(operand: Operand) -> _Tensor:
+    sizes = _array(ctypes.c_int64, [-1 if size is None else size for size in operand.shape])
+    tensor = _Tensor(None, dtype_code(operand.dtype), len(sizes), sizes)
+    if operand.values is not None:
+        tensor.data = operand.values.ctypes.data
+        tensor.strides = _array(ctypes.c_int64, operand.values.strides)
+    return tensor
+
+
+def _validated(kernel: Kernel, operands: Sequence[Operand], results: Sequence[Result]) -> _Call:
+    outputs = [_describe(Operand(dtype, (None,) * ndim, None)) for dtype, ndim in results]
+    call = _Call(
+        kernel.name.encode(),
+        kernel.function.encode(),
+        _array(ctypes.c_int64, kernel.integers),
+        _array(ctypes.c_double, kernel.reals),
+        len(operands),
+        len(results),
+        _array(_Tensor, [_describe(operand) for operand in operands]),
+        _array(_Tensor, outputs),
+    )
+    if status := core.po_infer(ctypes.byref(call)):
+        raise last_error(status)
+    return call
+
+
+def infer(
+    kernel: Kernel, operands: Sequence[Operand], results: Sequence[Result]
+) -> list[StaticShape]:
+    """Validate what is known of the inputs, and give what follows about the outputs."""
+    call = _validated(kernel, operands, results)
+    return [
+        tuple(None if size < 0 else size for size in call.outputs[i].shape[:ndim])
+        for i, (_, ndim) in enumerate(results)
+    ]
+
+
+def run(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Result]) -> list[np.ndarray]:
+    """Validate, allocate and compute on the CPU."""
+    arrays = [np.asarray(value) for value in inputs]
+    arrays = [np.require(array, array.dtype.newbyteorder("="), "A") for array in arrays]
+    call = _validated(kernel, [Operand(a.dtype.str, a.shape, a) for a in arrays], results)
+    outputs = []
+    for i, (dtype, ndim) in enumerate(results):
+        shape = call.outputs[i].shape[:ndim]
+        try:
+            outputs.append(np.empty(shape, dtype))
+        except MemoryError:
+            size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+            raise MemoryError(f"{kernel.function}: cannot allocate {size} bytes") from None
+        call.outputs[i].data = outputs[i].ctypes.data
+    if status := core.po_run_cpu(ctypes.byref(call)):
+        raise last_error(status)
+    return outputs

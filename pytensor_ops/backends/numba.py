@@ -1,0 +1,156 @@
+"""Calls the native library from nopython code.
+
+An intrinsic builds the po_call on the stack and calls the library by symbol name, so the compiled
+code holds no address and Numba can cache it. The library allocates the outputs, from memory that
+it keeps warm, and Numba frees them through po_free.
+"""
+
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+from numba.np.numpy_support import as_dtype
+from pytensor.graph.basic import Apply
+from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+
+from pytensor_ops._native import library
+from pytensor_ops._native.call import ERRORS, Kernel, Result, dtype_code, last_error
+from pytensor_ops.ops._base import NativeOp
+
+llvmlite.binding.load_library_permanently(str(library.find("core")))
+
+_SOURCE_HASH = sha256(Path(__file__).read_bytes() + (library.FOLDER / "abi.h").read_bytes())
+
+_INT = ir.IntType(64)
+_POINTER = cgutils.voidptr_t
+_TENSOR = ir.LiteralStructType([_POINTER, _INT, _INT, _POINTER, _POINTER])
+_CALL = ir.LiteralStructType([_POINTER] * 4 + [_INT] * 2 + [_POINTER] * 2)
+_FREE = ir.FunctionType(ir.VoidType(), [_POINTER])
+# NRT_api_functions.manage_memory, in Numba's nrt_external.h.
+_MANAGE_MEMORY, _MANAGE_MEMORY_SLOT = ir.FunctionType(_POINTER, [_POINTER, _POINTER]), 2
+
+
+class _NativeError(Exception):
+    """Numba raises only constants; constructing this one gives the thread's last error."""
+
+    def __new__(cls, status: int) -> Any:
+        return last_error(status)
+
+
+def _on_stack(builder: ir.IRBuilder, item_type: ir.Type, values: Sequence[ir.Value]) -> ir.Value:
+    array = cgutils.pack_array(builder, values, item_type)
+    return builder.bitcast(cgutils.alloca_once_value(builder, array), _POINTER)
+
+
+def _struct(builder: ir.IRBuilder, struct_type: ir.Type, values: Sequence[ir.Value]) -> ir.Value:
+    struct = struct_type(ir.Undefined)
+    for index, value in enumerate(values):
+        struct = builder.insert_value(struct, value, index)
+    return struct
+
+
+def _describe_input(context: Any, builder: ir.IRBuilder, array_type: Any, value: Any) -> ir.Value:
+    array = context.make_array(array_type)(context, builder, value)
+    shape, strides = (
+        _on_stack(builder, _INT, cgutils.unpack_tuple(builder, sizes, array_type.ndim))
+        for sizes in (array.shape, array.strides)
+    )
+    dtype = _INT(dtype_code(as_dtype(array_type.dtype)))
+    data = builder.bitcast(array.data, _POINTER)
+    return _struct(builder, _TENSOR, [data, dtype, _INT(array_type.ndim), shape, strides])
+
+
+def _describe_output(builder: ir.IRBuilder, result: Result) -> ir.Value:
+    shape = _on_stack(builder, _INT, [_INT(0)] * result.ndim)
+    fields = [_POINTER(None), _INT(dtype_code(result.dtype)), _INT(result.ndim), shape]
+    return _struct(builder, _TENSOR, [*fields, _POINTER(None)])
+
+
+def _adopt_output(context: Any, builder: ir.IRBuilder, array_type: Any, tensor: Any) -> ir.Value:
+    """A Numba array that owns the data of a po_tensor."""
+    data = builder.extract_value(tensor, 0)
+    sizes = builder.bitcast(builder.extract_value(tensor, 3), _INT.as_pointer())
+    shape = [builder.load(builder.gep(sizes, [_INT(d)])) for d in range(array_type.ndim)]
+    itemsize = _INT(as_dtype(array_type.dtype).itemsize)
+    strides = [itemsize]
+    for size in shape[:0:-1]:
+        strides.insert(0, builder.mul(strides[0], size))
+
+    table = context.nrt.get_nrt_api(builder)
+    table = builder.bitcast(table, _MANAGE_MEMORY.as_pointer().as_pointer())
+    manage = builder.load(builder.gep(table, [_INT(_MANAGE_MEMORY_SLOT)]))
+    free = cgutils.get_or_insert_function(builder.module, _FREE, "po_free")
+    meminfo = builder.call(manage, [data, builder.bitcast(free, _POINTER)])
+
+    array = context.make_array(array_type)(context, builder)
+    data = builder.bitcast(data, array.data.type)
+    populate_array(array, data, shape, strides[: len(shape)], itemsize, meminfo)
+    return array._getvalue()
+
+
+def _make_intrinsic(kernel: Kernel, results: Sequence[Result]) -> Any:
+    output_types = [types.Array(from_dtype(np.dtype(dtype)), ndim, "C") for dtype, ndim in results]
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        inputs = [
+            _describe_input(context, builder, *pair)
+            for pair in zip(
+                signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), strict=True
+            )
+        ]
+        outputs = _on_stack(builder, _TENSOR, [_describe_output(builder, r) for r in results])
+        fields = [
+            context.insert_const_string(builder.module, kernel.name),
+            context.insert_const_string(builder.module, kernel.function),
+            _on_stack(builder, _INT, [_INT(value) for value in kernel.integers]),
+            _on_stack(builder, ir.DoubleType(), [ir.DoubleType()(value) for value in kernel.reals]),
+            _INT(len(inputs)),
+            _INT(len(results)),
+            _on_stack(builder, _TENSOR, inputs),
+            outputs,
+        ]
+        run = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(ir.IntType(32), [_POINTER]), "po_allocate_and_run_cpu"
+        )
+        status = builder.call(run, [_on_stack(builder, _CALL, [_struct(builder, _CALL, fields)])])
+        for code in ERRORS:
+            with cgutils.if_unlikely(builder, builder.icmp_signed("==", status, status.type(code))):
+                context.call_conv.return_user_exc(builder, _NativeError, (code,))
+
+        tensors = builder.bitcast(outputs, _TENSOR.as_pointer())
+        arrays = [
+            _adopt_output(context, builder, output, builder.load(builder.gep(tensors, [_INT(i)])))
+            for i, output in enumerate(output_types)
+        ]
+        if len(arrays) == 1:
+            return arrays[0]
+        return context.make_tuple(builder, signature.return_type, arrays)
+
+    @intrinsic
+    def call_native(typing_context: Any, inputs: Any) -> Any:
+        returned = output_types[0] if len(results) == 1 else types.Tuple(output_types)
+        return returned(inputs), codegen
+
+    return call_native
+
+
+@register_funcify_and_cache_key(NativeOp)
+def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
+    kernel, results = op.native(), op.results(node.inputs)
+    call_native = _make_intrinsic(kernel, results)
+
+    @numba_njit
+    def native_op(*inputs: Any) -> Any:
+        return call_native(inputs)
+
+    key = _SOURCE_HASH.copy()
+    key.update(repr((kernel, results)).encode())
+    return native_op, key.hexdigest()

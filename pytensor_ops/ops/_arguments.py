@@ -1,0 +1,120 @@
+"""Checks and normalises what users pass to a public function."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
+
+# The native code adds a few such lengths in 64 bits.
+LONGEST = 2**50
+
+Ints = int | Sequence[int]
+
+
+class Arguments:
+    """Each method takes an argument's name and value, and names `function` in its errors."""
+
+    def __init__(self, function: str) -> None:
+        self.function = function
+
+    def error(self, kind: type[Exception], name: str, rule: str, value: Any) -> Exception:
+        seen = f"the symbolic {value}" if isinstance(value, Variable) else repr(value)
+        return kind(f"{self.function}: {name} must {rule}, got {seen}")
+
+    def integer(self, name: str, value: Any, least: int) -> int:
+        try:
+            number = None if isinstance(value, Variable | bool) else operator.index(value)
+        except TypeError:
+            number = None
+        if number is None:
+            raise self.error(TypeError, name, "be a constant integer", value)
+        if number < least:
+            raise self.error(ValueError, name, f"be at least {least}", number)
+        if number > LONGEST:
+            raise self.error(ValueError, name, "be at most 2**50", number)
+        return number
+
+    def per_axis(self, name: str, value: Any, rank: int) -> list[Any]:
+        if not is_sequence(value):
+            return [value] * rank
+        if len(value) != rank:
+            raise self.error(ValueError, name, f"have one entry per spatial axis ({rank})", value)
+        return list(value)
+
+    def integers(self, name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+        return tuple(self.integer(name, item, least) for item in self.per_axis(name, value, rank))
+
+    def real(
+        self, name: str, value: Any, *, least: float = -math.inf, above: float = -math.inf
+    ) -> float:
+        if isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise self.error(TypeError, name, "be a constant real number", value)
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
+        if not math.isfinite(number):
+            raise self.error(ValueError, name, "be finite", number)
+        if number < least:
+            raise self.error(ValueError, name, f"be at least {least}", number)
+        if number <= above:
+            raise self.error(ValueError, name, f"be greater than {above}", number)
+        return number
+
+    def flag(self, name: str, value: Any) -> bool:
+        if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+            raise self.error(TypeError, name, "be True or False", value)
+        return bool(value)
+
+    def tensor(self, name: str, value: Any, ranks: Sequence[int], layout: str) -> TensorVariable:
+        """A real tensor with one of the `ranks`, whose axes `layout` describes."""
+        try:
+            tensor = pt.as_tensor_variable(value)
+        except (TypeError, ValueError, NotImplementedError) as cause:
+            raise self.error(TypeError, name, "be a tensor or a numeric array", value) from cause
+        if tensor.dtype.startswith("complex"):
+            raise self.error(TypeError, name, "be real", tensor.dtype)
+        if tensor.ndim not in ranks:
+            count = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ranks[0]
+            raise TypeError(
+                f"{self.function}: {name} must have {count} dimensions, {layout}, "
+                f"got {tensor.ndim} (shape {tensor.type.shape})"
+            )
+        return tensor
+
+    def index_tensor(
+        self, name: str, value: Any, ranks: Sequence[int], layout: str
+    ) -> TensorVariable:
+        tensor = self.tensor(name, value, ranks, layout)
+        if np.dtype(tensor.dtype).kind not in "iu":
+            raise self.error(TypeError, name, "hold integers", tensor.dtype)
+        return cast(tensor, "int64")
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def cast(tensor: TensorVariable, dtype: str) -> TensorVariable:
+    """A constant stays one, so that its values can be checked while the graph is built."""
+    if tensor.dtype != dtype and isinstance(tensor, pt.TensorConstant):
+        return pt.constant(tensor.data.astype(dtype), dtype=dtype)
+    return tensor.astype(dtype)
+
+
+def promote(*tensors: TensorVariable) -> list[TensorVariable]:
+    """Cast to the operands' widest float type, else floatX, and to float32 at least."""
+    floats = [t.dtype for t in tensors if t.dtype.startswith("float")] or [pytensor.config.floatX]
+    dtype = "float64" if "float64" in floats else "float32"
+    return [cast(tensor, dtype) for tensor in tensors]

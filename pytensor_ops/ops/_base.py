@@ -1,0 +1,188 @@
+"""The base class of every Op: what follows from naming a native kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedType, disconnected_type, pushforward
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.link.c.op import COp
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.basic import MakeVector
+from pytensor.tensor.shape import Shape
+
+from pytensor_ops._native import call
+from pytensor_ops._native.call import Kernel, Operand, Result
+from pytensor_ops.ops import _c_code
+
+Variables = Sequence[TensorVariable]
+SymbolicShape = Sequence[Any]
+OpClass = TypeVar("OpClass", bound=type)
+SomeOp = TypeVar("SomeOp", bound="NativeOp")
+
+
+@dataclass_transform(kw_only_default=True)
+def with_props(cls: OpClass) -> OpClass:
+    """Make a class's annotated attributes its constructor's keywords and its `__props__`."""
+    made: Any = dataclass(eq=False, repr=False, kw_only=True)(cls)
+    made.__props__ = tuple(field.name for field in fields(made))
+    return cls
+
+
+def is_disconnected(variable: Variable) -> bool:
+    return isinstance(variable.type, DisconnectedType)
+
+
+@with_props
+class NativeOp(COp):
+    """An Op that a kernel of the native library validates and computes.
+
+    A subclass names its `kernel`, lists its props, and gives `integers`, `reals`,
+    `output_shapes` and `gradients`.
+    """
+
+    kernel: ClassVar[str]
+    # The inputs whose first axis is the outputs' batch axis, where the Op has as many.
+    per_sample: ClassVar[tuple[int, ...]] = (0,)
+    # The input that holds the shape of an array which the Op does not otherwise need.
+    shape_input: ClassVar[int | None] = None
+
+    function: str  # The public function that errors name.
+
+    def integers(self) -> Sequence[int]:
+        """The kernel's constant arguments."""
+        return ()
+
+    def reals(self) -> Sequence[float]:
+        return ()
+
+    def results(self, inputs: Variables) -> list[Result]:
+        """Each output's type and rank."""
+        return [Result(inputs[0].dtype, inputs[0].ndim)]
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        """Each output's symbolic shape, from the inputs' and the one that `shape_input` holds."""
+        return [shapes[0]]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        """The gradients of the differentiable inputs, which come first, given output 0's."""
+        raise NotImplementedError
+
+    def differentiable(self, node: Apply) -> list[bool]:
+        return [variable.dtype.startswith("float") for variable in node.inputs]
+
+    def relative(self, cls: type[SomeOp], **changes: Any) -> SomeOp:
+        """Another Op of the family, with the props that the two share."""
+        shared = {name: getattr(self, name) for name in cls.__props__ if name in self.__props__}
+        return cls(**shared | changes)
+
+    def native(self) -> Kernel:
+        integers, reals = tuple(map(int, self.integers())), tuple(map(float, self.reals()))
+        return Kernel(self.kernel, self.function, integers, reals)
+
+    # PyTensor's metaclass writes these four only for `__props__` in a class's own body.
+    def _props(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self.__props__)
+
+    def _props_dict(self) -> dict[str, Any]:
+        return dict(zip(self.__props__, self._props(), strict=True))
+
+    def __eq__(self, other: Any) -> bool:
+        return type(self) is type(other) and self._props() == other._props()
+
+    def __hash__(self) -> int:
+        return hash((type(self), self._props()))
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}{{{self.function}}}"
+
+    def shape_index(self, inputs: Sequence[Any]) -> int | None:
+        return None if self.shape_input is None else self.shape_input % len(inputs)
+
+    def make_node(self, *inputs: Any) -> Apply:
+        tensors = [pt.as_tensor_variable(value) for value in inputs]
+        operands = [
+            Operand(t.dtype, t.type.shape, _known_values(t, i == self.shape_index(tensors)))
+            for i, t in enumerate(tensors)
+        ]
+        results = self.results(tensors)
+        shapes = call.infer(self.native(), operands, results)
+        outputs = [pt.tensor(dtype=r.dtype, shape=s) for r, s in zip(results, shapes, strict=True)]
+        return Apply(self, tensors, outputs)
+
+    def infer_shape(self, *args: Any) -> list[tuple[Any, ...]]:
+        node, shapes = args[-2:]  # PyTensor 3.0 passes the graph first.
+        shapes = list(shapes)
+        if (index := self.shape_index(shapes)) is not None:
+            shapes[index] = [node.inputs[index][d] for d in range(node.outputs[0].ndim)]
+        return [tuple(shape) for shape in self.output_shapes(shapes)]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        outputs = [i == 0 or out.dtype.startswith("float") for i, out in enumerate(node.outputs)]
+        return [[given and out for out in outputs] for given in self.differentiable(node)]
+
+    def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
+        gradients: Variables = []
+        if not is_disconnected(cotangents[0]):
+            gradients = self.gradients(inputs, cotangents[0].astype(outputs[0].dtype))
+        return [*gradients, *(disconnected_type() for _ in inputs[len(gradients) :])]
+
+    def pushforward(self, inputs: Variables, outputs: Variables, tangents: Variables) -> Variables:
+        # The pullback is linear in the cotangent, so its own pullback is the pushforward.
+        # Stand-ins keep an input that appears twice, or depends on another, apart.
+        connected = self.differentiable(outputs[0].owner)
+        stand_ins = [v.type() if c else v for v, c in zip(inputs, connected, strict=True)]
+        moving = [i for i, t in enumerate(tangents) if connected[i] and not is_disconnected(t)]
+        results = []
+        for output in self.make_node(*stand_ins).outputs:
+            if not moving or not output.dtype.startswith("float"):
+                results.append(disconnected_type())
+                continue
+            tangent = pushforward(
+                output,
+                [stand_ins[i] for i in moving],
+                [tangents[i] for i in moving],
+                disconnected_outputs="ignore",
+            )
+            replacements = {s: v for s, v in zip(stand_ins, inputs, strict=True) if s is not v}
+            results.append(graph_replace(tangent, replacements, strict=False))
+        return results
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
+        values = call.run(self.native(), inputs, self.results(node.inputs))
+        for storage, value in zip(output_storage, values, strict=True):
+            storage[0] = value
+
+    def c_support_code(self, **kwargs: Any) -> str:
+        return _c_code.support_code()
+
+    def c_code_cache_version_apply(self, node: Apply) -> tuple[Any, ...]:
+        # The kernel's constants too, since a release may encode the same props differently.
+        return (_c_code.version(), *self.native())
+
+    def c_code(
+        self, node: Apply, name: str, inputs: list[str], outputs: list[str], sub: dict[str, str]
+    ) -> str:
+        return _c_code.emit(self.native(), self.results(node.inputs), inputs, outputs, sub["fail"])
+
+    def can_fold(self, batched: list[int]) -> bool:
+        """Whether extra leading axes on these inputs are better merged into the batch."""
+        return bool(batched) and all(i in self.per_sample for i in batched)
+
+
+def _known_values(tensor: TensorVariable, is_shape: bool) -> np.ndarray | None:
+    """A constant's values; for a shape vector its static sizes, with -1 for the others."""
+    if isinstance(tensor, Constant):
+        return np.require(tensor.data, requirements="A")
+    if not is_shape:
+        return None
+    op = tensor.owner.op if tensor.owner else None
+    sizes = [None] * pt.get_vector_length(tensor)
+    if isinstance(op, Shape):
+        sizes = tensor.owner.inputs[0].type.shape
+    elif isinstance(op, MakeVector):
+        sizes = [size.data if isinstance(size, Constant) else None for size in tensor.owner.inputs]
+    return np.array([-1 if size is None else size for size in sizes], dtype="int64")

@@ -1,0 +1,70 @@
+"""`vectorize_graph` for every Op: new leading axes on the data join the batch axis."""
+
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
+from pytensor.graph.replace import _vectorize_node
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.basic import Alloc
+from pytensor.tensor.blockwise import vectorize_node_fallback
+
+from pytensor_ops.ops._base import NativeOp
+
+
+def _sizes(tensor: TensorVariable) -> list[Any]:
+    """The shape, with plain integers where it is static."""
+    return [tensor.shape[d] if size is None else size for d, size in enumerate(tensor.type.shape)]
+
+
+def _single_shape(shapes: TensorVariable) -> TensorVariable:
+    """Vectorising a shape repeats it along the new axes."""
+    if shapes.ndim > 1 and shapes.owner and isinstance(shapes.owner.op, Alloc):
+        shapes = shapes.owner.inputs[0]
+    return shapes[(0,) * (shapes.ndim - 1)] if shapes.ndim > 1 else shapes
+
+
+def _leading_sizes(tensors: list[TensorVariable], counts: list[int]) -> list[Any]:
+    """What the first `counts` axes of the tensors broadcast to."""
+    leading: list[Any] = [1] * max(counts)
+    for tensor, count in zip(tensors, counts, strict=True):
+        for d, size in enumerate(_sizes(tensor)[:count], start=len(leading) - count):
+            # A mismatch is caught when the tensors are broadcast to the result.
+            if size != 1 and (leading[d] == 1 or isinstance(size, int)):
+                leading[d] = size
+    return leading
+
+
+def _fold(tensor: TensorVariable, count: int, leading: list[Any]) -> TensorVariable:
+    batch, *rest = _sizes(tensor)[count:]
+    if _sizes(tensor)[:count] != leading:
+        tensor = pt.broadcast_to(tensor, (*leading, batch, *rest))
+    for size in leading:
+        batch = batch * size
+    return tensor.reshape((batch, *rest))
+
+
+@_vectorize_node.register(NativeOp)
+def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
+    inputs = list(new_inputs)
+    shape_index = op.shape_index(inputs)
+    if shape_index is not None:
+        inputs[shape_index] = _single_shape(inputs[shape_index])
+    extra = [new.ndim - old.ndim for new, old in zip(inputs, node.inputs, strict=True)]
+    batched = [i for i, count in enumerate(extra) if count]
+    if not batched:
+        return op.make_node(*inputs)
+    if not op.can_fold(batched):
+        return vectorize_node_fallback(op, node, *inputs)
+
+    leading = _leading_sizes(inputs, extra)
+    batch = _sizes(inputs[0])[extra[0]]
+    for i in op.per_sample:
+        if i >= len(inputs) or (node.inputs[i].ndim == 1 and not extra[i]):
+            continue
+        if node.inputs[i].ndim == 1:  # One row, which stood for every sample.
+            *sizes, width = _sizes(inputs[i])
+            inputs[i] = pt.broadcast_to(pt.expand_dims(inputs[i], -2), (*sizes, batch, width))
+        inputs[i] = _fold(inputs[i], extra[i], leading)
+    outputs = op.make_node(*inputs).outputs
+    return [output.reshape((*leading, batch, *_sizes(output)[1:])) for output in outputs]

@@ -1,0 +1,117 @@
+"""What convolution and pooling share: the options of a sliding window."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence
+from pytensor_ops.ops._base import NativeOp, SymbolicShape, with_props
+
+Padding = str | int | Sequence[Ints]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# In the order of WindowOptions::Padding in window.h.
+_PADDING_MODES = ("explicit", "same", "full")
+_SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
+
+@with_props
+class WindowOp(NativeOp):
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding_mode: str
+    # (before, after) per axis, added to what "full" pads. A transposed convolution's
+    # output_padding is taken off `after`, which may then be negative.
+    padding: tuple[tuple[int, int], ...]
+    channels_last: bool
+
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+    def integers(self) -> Sequence[int]:
+        integers = [self.rank, self.channels_last, _PADDING_MODES.index(self.padding_mode)]
+        for stride, dilation, pair in zip(self.stride, self.dilation, self.padding, strict=True):
+            integers += [stride, dilation, *pair]
+        return integers
+
+    def split_shape(self, shape: SymbolicShape) -> tuple[Any, Any, SymbolicShape]:
+        """The batch size, the channels and the spatial sizes."""
+        if self.channels_last:
+            return shape[0], shape[-1], shape[1:-1]
+        return shape[0], shape[1], shape[2:]
+
+    def join_shape(self, batch: Any, channels: Any, sizes: SymbolicShape) -> SymbolicShape:
+        return (batch, *sizes, channels) if self.channels_last else (batch, channels, *sizes)
+
+    def _span_and_padding(self, axis: int, kernel: Any) -> tuple[Any, Any, Any]:
+        span = self.dilation[axis] * (kernel - 1) + 1
+        before, after = self.padding[axis]
+        full = span - 1 if self.padding_mode == "full" else 0
+        return span, before + full, after + full
+
+    def output_size(self, axis: int, size: Any, kernel: Any, ceil_mode: bool = False) -> Any:
+        stride = self.stride[axis]
+        if self.padding_mode == "same":
+            return (size + (stride - 1)) // stride
+        span, before, after = self._span_and_padding(axis, kernel)
+        last_start = size + (before + after - span)
+        if ceil_mode:
+            last_start = pt.minimum(last_start + (stride - 1), size + (before - 1))
+        return last_start // stride + 1
+
+    def input_size(self, axis: int, size: Any, kernel: Any) -> Any:
+        if self.padding_mode == "same":
+            return size * self.stride[axis]
+        span, before, after = self._span_and_padding(axis, kernel)
+        return (size - 1) * self.stride[axis] + (span - before - after)
+
+
+def for_rank(rank: int, **sections: str) -> Callable[[Function], Function]:
+    """Publish a nested function as `<its name><rank>d`, filling in its docstring."""
+
+    def publish(function: Function) -> Function:
+        function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+        words = {"rank": rank, "spatial": _SPATIAL_NAMES[rank]}
+        # Python 3.13 strips a docstring's indentation itself; with -OO there is none.
+        doc = inspect.cleandoc(function.__doc__ or "")
+        filled = {name: text.format(**words) for name, text in sections.items()}
+        function.__doc__ = doc.format(**words, **filled)
+        return function
+
+    return publish
+
+
+def window_data(args: Arguments, x: Any, rank: int, channels_last: bool) -> TensorVariable:
+    spatial = _SPATIAL_NAMES[rank]
+    layout = f"(batch, {spatial}, channels)" if channels_last else f"(batch, channels, {spatial})"
+    return args.tensor("x", x, [rank + 2], layout)
+
+
+def window_props(
+    args: Arguments, rank: int, stride: Ints, padding: Padding, dilation: Ints, channels_last: bool
+) -> dict[str, Any]:
+    """The props of a WindowOp, from a user's arguments."""
+    mode = "explicit"
+    if isinstance(padding, str):
+        if padding.lower() not in ("valid", "same", "full"):
+            raise args.error(ValueError, "padding", "be 'valid', 'same', 'full' or sizes", padding)
+        mode, padding = "explicit" if padding.lower() == "valid" else padding.lower(), 0
+    pairs = []
+    for entry in args.per_axis("padding", padding, rank):
+        if is_sequence(entry) and len(entry) != 2:
+            raise args.error(
+                ValueError, "padding", "be an int or (before, after) per axis", padding
+            )
+        pairs.append(args.integers("padding", entry, 2, least=0))
+    return {
+        "function": args.function,
+        "stride": args.integers("stride", stride, rank, least=1),
+        "dilation": args.integers("dilation", dilation, rank, least=1),
+        "padding_mode": mode,
+        "padding": tuple(pairs),
+        "channels_last": args.flag("channels_last", channels_last),
+    }

@@ -1,0 +1,300 @@
+"""Convolution and transposed convolution.
+
+`sum(conv(x, w) * dy)` is linear in each of x, w and dy. Conv, ConvGradInput and ConvGradWeight
+are its three derivatives, so the gradients of each are the other two.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.tensor import TensorLike, TensorVariable
+
+from pytensor_ops._native.call import Result
+from pytensor_ops.ops._arguments import Arguments, Ints, promote
+from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
+
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
+_ALGORITHMS = ("auto", "direct")
+
+
+@with_props
+class ConvOp(WindowOp):
+    groups: int
+    flip: bool
+    algorithm: str
+
+    def integers(self) -> Sequence[int]:
+        return *super().integers(), self.groups, self.flip, _ALGORITHMS.index(self.algorithm)
+
+    def split_weight_shape(self, shape: SymbolicShape) -> tuple[Any, Any, SymbolicShape]:
+        """The output channels, the input channels per group, and the kernel."""
+        if self.channels_last:
+            return shape[-1], shape[-2], shape[:-2]
+        return shape[0], shape[1], shape[2:]
+
+    def bias_gradient(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [self.relative(ChannelSum)(upstream)] if len(inputs) > 2 else []
+
+
+class Conv(ConvOp):
+    """x, w, and optionally a bias -> y"""
+
+    kernel = "conv"
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        batch, _, sizes = self.split_shape(shapes[0])
+        channels, _, kernel = self.split_weight_shape(shapes[1])
+        sizes = [self.output_size(d, sizes[d], kernel[d]) for d in range(self.rank)]
+        return [self.join_shape(batch, channels, sizes)]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        x, w = inputs[:2]
+        return [
+            self.relative(ConvGradInput)(upstream, w, x.shape),
+            self.relative(ConvGradWeight)(x, upstream, w.shape),
+            *self.bias_gradient(inputs, upstream),
+        ]
+
+
+class ConvGradInput(ConvOp):
+    """dy, w, the shape of x -> dx"""
+
+    kernel = "conv_grad_input"
+    shape_input = 2
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [(shapes[0][0], *shapes[2][1:])]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        dy, w = inputs[:2]
+        return [
+            self.relative(Conv)(upstream, w),
+            self.relative(ConvGradWeight)(upstream, dy, w.shape),
+        ]
+
+
+class ConvTranspose(ConvGradInput):
+    """ConvGradInput with an optional bias in place of the shape, which the options give."""
+
+    kernel = "conv_transpose"
+    shape_input = None
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        batch, _, sizes = self.split_shape(shapes[0])
+        _, channels, kernel = self.split_weight_shape(shapes[1])
+        sizes = [self.input_size(d, sizes[d], kernel[d]) for d in range(self.rank)]
+        return [self.join_shape(batch, channels * self.groups, sizes)]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [*super().gradients(inputs, upstream), *self.bias_gradient(inputs, upstream)]
+
+
+class ConvGradWeight(ConvOp):
+    """x, dy, the shape of w -> dw"""
+
+    kernel = "conv_grad_weight"
+    per_sample = ()
+    shape_input = 2
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [shapes[2]]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        x, dy, _ = inputs
+        return [
+            self.relative(ConvGradInput)(dy, upstream, x.shape),
+            self.relative(Conv)(x, upstream),
+        ]
+
+
+@with_props
+class ChannelSum(NativeOp):
+    """dy -> its sum over all but the channel axis, which is a bias's gradient"""
+
+    kernel = "channel_sum"
+    per_sample = ()
+
+    channels_last: bool
+
+    def integers(self) -> Sequence[int]:
+        return (self.channels_last,)
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result(inputs[0].dtype, 1)]
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [(shapes[0][-1 if self.channels_last else 1],)]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        [dy] = inputs
+        trailing = 0 if self.channels_last else dy.ndim - 2
+        return [pt.broadcast_to(upstream.dimshuffle(0, *"x" * trailing), dy.shape)]
+
+
+def _conv_props(args: Arguments, groups: int, flip: bool, algorithm: str) -> dict[str, Any]:
+    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
+        kind = ValueError if isinstance(algorithm, str) else TypeError
+        raise args.error(kind, "algorithm", f"be one of {_ALGORITHMS}", algorithm)
+    return {
+        "groups": args.integer("groups", groups, least=1),
+        "flip": args.flag("flip", flip),
+        "algorithm": algorithm,
+    }
+
+
+def _apply(args: Arguments, op: ConvOp, x: Any, w: Any, bias: Any) -> TensorVariable:
+    whole, grouped = ("in", "out") if isinstance(op, ConvTranspose) else ("out", "in")
+    axes = [whole, f"{grouped} / groups", "*kernel"]
+    layout = f"({', '.join(axes[::-1] if op.channels_last else axes)})"
+    operands = [
+        window_data(args, x, op.rank, op.channels_last),
+        args.tensor("w", w, [op.rank + 2], layout),
+    ]
+    if bias is not None:
+        operands.append(args.tensor("bias", bias, [1], "(out,)"))
+    return op(*promote(*operands))
+
+
+_SHARED_PARAMETERS = """dilation : int or sequence of int
+    Step between the filter's taps.
+groups : int
+    Splits the channels into this many independent convolutions.
+channels_last : bool
+    Whether `x` and the result are ``(batch, {spatial}, channels)``.
+algorithm : {{"auto", "direct"}}
+    "direct" uses plain sums of products: a NaN reaches only the outputs whose window holds it,
+    and non-negative operands give non-negative outputs. "auto" does the same today, but is free
+    to use a transform, which may spread a NaN and give tiny negatives. Ask for "direct" where
+    that matters, as for a Poisson rate."""
+
+
+def _conv(rank: int) -> Callable[..., TensorVariable]:
+    @for_rank(rank, shared_parameters=_SHARED_PARAMETERS)
+    def conv(
+        x: TensorLike,
+        w: TensorLike,
+        bias: TensorLike | None = None,
+        *,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        flip: bool = False,
+        channels_last: bool = False,
+        algorithm: str = "auto",
+    ) -> TensorVariable:
+        """Slide a bank of {rank}-D filters over a batch.
+
+        Parameters
+        ----------
+        x : tensor_like
+            ``(batch, in, {spatial})``.
+        w : tensor_like
+            ``(out, in / groups, *kernel)``, or ``(*kernel, in / groups, out)`` with
+            `channels_last`.
+        bias : tensor_like, optional
+            ``(out,)``.
+        stride : int or sequence of int
+            Step between outputs: one number, or one per spatial axis.
+        padding : int, sequence or {{"valid", "same", "full"}}
+            Zeros around `x`: one number, one per axis, or ``(before, after)`` per axis. "same"
+            gives ``ceil(size / stride)`` outputs, with any odd zero at the end.
+        flip : bool
+            Reverse the filters, for a true convolution. The default is cross-correlation.
+        {shared_parameters}
+
+        Returns
+        -------
+        TensorVariable
+            ``(batch, out, *spatial)``.
+
+        Examples
+        --------
+        >>> import numpy as np, pytensor_ops as po
+        >>> x, w = np.ones((8, 3) + (10,) * {rank}), np.ones((16, 3) + (3,) * {rank})
+        >>> po.conv{rank}d(x, w, stride=2, padding="same").type.shape[:3]
+        (8, 16, 5)
+        """
+        args = Arguments(f"conv{rank}d")
+        props = window_props(args, rank, stride, padding, dilation, channels_last)
+        return _apply(args, Conv(**props, **_conv_props(args, groups, flip, algorithm)), x, w, bias)
+
+    return conv
+
+
+def _with_output_padding(args: Arguments, props: dict[str, Any], given: Ints) -> dict[str, Any]:
+    extra = args.integers("output_padding", given, len(props["stride"]), least=0)
+    if any(extra) and props["padding_mode"] == "same":
+        raise args.error(ValueError, "output_padding", "be 0 with padding='same'", given)
+    if any(
+        e >= max(s, d) for e, s, d in zip(extra, props["stride"], props["dilation"], strict=True)
+    ):
+        raise args.error(ValueError, "output_padding", "be below the stride or the dilation", given)
+    pairs = zip(props["padding"], extra, strict=True)
+    return props | {"padding": tuple((before, after - e) for (before, after), e in pairs)}
+
+
+def _conv_transpose(rank: int) -> Callable[..., TensorVariable]:
+    @for_rank(rank, shared_parameters=_SHARED_PARAMETERS)
+    def conv_transpose(
+        x: TensorLike,
+        w: TensorLike,
+        bias: TensorLike | None = None,
+        *,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        output_padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        channels_last: bool = False,
+        algorithm: str = "auto",
+    ) -> TensorVariable:
+        """Apply the transpose of `conv{rank}d` with the same `w`, which is its input gradient.
+
+        Parameters
+        ----------
+        x : tensor_like
+            ``(batch, in, {spatial})``.
+        w : tensor_like
+            ``(in, out / groups, *kernel)``, or ``(*kernel, out / groups, in)`` with
+            `channels_last`.
+        bias : tensor_like, optional
+            ``(out,)``.
+        stride : int or sequence of int
+            The factor of upsampling: one number, or one per spatial axis.
+        padding : int, sequence or {{"valid", "same", "full"}}
+            The padding of the convolution, which is cut from the result. "same" gives
+            ``size * stride`` outputs.
+        output_padding : int or sequence of int
+            Extra outputs at the end of each axis; below the stride or the dilation, and 0 with
+            "same".
+        {shared_parameters}
+
+        Returns
+        -------
+        TensorVariable
+            ``(batch, out, *spatial)``.
+
+        Examples
+        --------
+        >>> import numpy as np, pytensor_ops as po
+        >>> x, w = np.ones((8, 16) + (5,) * {rank}), np.ones((16, 3) + (3,) * {rank})
+        >>> po.conv_transpose{rank}d(x, w, stride=2, padding="same").type.shape[:3]
+        (8, 3, 10)
+        """
+        args = Arguments(f"conv_transpose{rank}d")
+        props = window_props(args, rank, stride, padding, dilation, channels_last)
+        props = _with_output_padding(args, props, output_padding)
+        op = ConvTranspose(**props, **_conv_props(args, groups, False, algorithm))
+        return _apply(args, op, x, w, bias)
+
+    return conv_transpose
+
+
+conv1d, conv2d, conv3d = _conv(1), _conv(2), _conv(3)
+conv_transpose1d = _conv_transpose(1)
+conv_transpose2d = _conv_transpose(2)
+conv_transpose3d = _conv_transpose(3)

@@ -1,0 +1,319 @@
+"""The differentiable attention cropper.
+
+A crop is linear in the image, with one weight matrix per axis. Its derivative by an axis's
+location or scale is the same crop with that matrix differentiated, which the prop `orders` says.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_type, grad_not_implemented
+from pytensor.graph.basic import Apply
+from pytensor.tensor import TensorLike, TensorVariable
+
+from pytensor_ops._native.call import Result
+from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
+from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, is_disconnected, with_props
+
+__all__ = ["attention_crop", "crop_window"]
+
+# Per axis, how often its weights are differentiated by location and by scale.
+Orders = tuple[tuple[int, int], ...]
+LOCATION, SCALE = 0, 1
+_HIGHEST_ORDER = 2
+
+
+@with_props
+class CropOp(NativeOp):
+    """Inputs 1 and 2 are location and scale, and if `windowed`, 3 and 4 are start and stop."""
+
+    per_sample = (0, 1, 2, 3, 4, 5)
+
+    patch_shape: tuple[int, ...]
+    windowed: bool
+
+    def integers(self) -> Sequence[int]:
+        return len(self.patch_shape), self.windowed, *self.patch_shape
+
+    def can_fold(self, batched: list[int]) -> bool:
+        # Folding many glimpses of the same images would copy the images for each.
+        return 0 in batched
+
+    def geometry(self, inputs: Variables) -> Variables:
+        return inputs[1 : 5 if self.windowed else 3]
+
+    def geometry_gradients(
+        self, orders: Orders, x: TensorVariable, geometry: Variables, dy: TensorVariable
+    ) -> Variables:
+        """The gradients of `sum(Crop[orders](x) * dy)` for location and scale."""
+        if not any(map(any, orders)):
+            return self.relative(CropGradGeometry, wanted=(LOCATION, SCALE))(x, *geometry, dy)
+        if max(map(sum, orders)) == _HIGHEST_ORDER:
+            reason = "attention_crop has two derivatives in location and scale"
+            return [grad_not_implemented(self, 1 + by, geometry[by], reason) for by in (0, 1)]
+        per_sample = tuple(range(1, dy.ndim))
+        gradients = []
+        for by in (LOCATION, SCALE):
+            crops = [self.relative(Crop, orders=o)(x, *geometry) for o in _raised(orders, by)]
+            gradients.append(pt.stack([(crop * dy).sum(per_sample) for crop in crops], axis=1))
+        return gradients
+
+
+def _plain(rank: int) -> Orders:
+    return ((0, 0),) * rank
+
+
+def _raised(orders: Orders, by: int) -> list[Orders]:
+    """For each axis, `orders` with one more derivative there."""
+    return [
+        (*orders[:d], (a + (by == LOCATION), b + (by == SCALE)), *orders[d + 1 :])
+        for d, (a, b) in enumerate(orders)
+    ]
+
+
+@with_props
+class LinearCropOp(CropOp):
+    orders: Orders
+
+    def integers(self) -> Sequence[int]:
+        return *super().integers(), *(count for order in self.orders for count in order)
+
+
+class Crop(LinearCropOp):
+    """x, geometry -> y"""
+
+    kernel = "crop"
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [(*shapes[0][:2], *self.patch_shape)]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        x, geometry = inputs[0], self.geometry(inputs)
+        return [
+            self.relative(CropGradImage)(upstream, *geometry, x.shape),
+            *self.geometry_gradients(self.orders, x, geometry, upstream),
+        ]
+
+
+class CropGradImage(LinearCropOp):
+    """dy, geometry, the shape of x -> dx"""
+
+    kernel = "crop_grad_image"
+    shape_input = -1
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [(shapes[0][0], *shapes[-1][1:])]
+
+    def can_fold(self, batched: list[int]) -> bool:
+        return True
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        dy, geometry = inputs[0], self.geometry(inputs)
+        return [
+            self.relative(Crop)(upstream, *geometry),
+            *self.geometry_gradients(self.orders, upstream, geometry, dy),
+        ]
+
+
+@with_props
+class CropGradGeometry(CropOp):
+    """x, geometry, dy -> the `wanted` ones of dlocation and dscale, in one pass over x"""
+
+    kernel = "crop_grad_geometry"
+
+    wanted: tuple[int, ...]
+
+    def integers(self) -> Sequence[int]:
+        return *super().integers(), LOCATION in self.wanted, SCALE in self.wanted
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result(inputs[0].dtype, 2)] * len(self.wanted)
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [shapes[1]] * len(self.wanted)
+
+    def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
+        # Each column of an output is sum(Crop[orders](x) * dy), for orders of its own.
+        x, geometry, dy = inputs[0], self.geometry(inputs), inputs[-1]
+        terms = []
+        for by, cotangent in zip(self.wanted, cotangents, strict=True):
+            if is_disconnected(cotangent):
+                continue
+            for axis, orders in enumerate(_raised(_plain(len(self.patch_shape)), by)):
+                weight = pt.shape_padright(cotangent[:, axis].astype(x.dtype), x.ndim - 1)
+                crop = self.relative(Crop, orders=orders)
+                patch = crop(x, *geometry)
+                terms.append([*crop.gradients([x, *geometry], weight * dy), weight * patch])
+        totals = [pt.add(*column) for column in zip(*terms, strict=True)]
+        return [*totals[:3], *(disconnected_type() for _ in geometry[2:]), totals[3]]
+
+
+@with_props
+class CropWindow(NativeOp):
+    """location, scale, the image's shape -> start, stop"""
+
+    kernel = "crop_window"
+    per_sample = (0, 1, 2)
+
+    patch_shape: tuple[int, ...]
+    cutoff: float
+
+    def integers(self) -> Sequence[int]:
+        return len(self.patch_shape), *self.patch_shape
+
+    def reals(self) -> Sequence[float]:
+        return (self.cutoff,)
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result("int64", 2)] * 2
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [shapes[0]] * 2
+
+    def differentiable(self, node: Apply) -> list[bool]:
+        return [False] * 3
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return []
+
+
+_PER_AXIS = "(batch, spatial axes)"
+
+
+def attention_crop(
+    x: TensorLike,
+    location: TensorLike,
+    scale: TensorLike,
+    patch_shape: Ints,
+    *,
+    window: tuple[TensorLike, TensorLike] | None = None,
+) -> TensorVariable:
+    """Crop and zoom with Gaussian weights, differentiably in the image, the place and the zoom.
+
+    Per sample and axis, with ``P`` the patch's extent, patch pixel ``j`` weighs input pixel ``i``
+    by the normal density around ``location + (j - (P - 1) / 2) / scale`` with
+    ``sigma = 0.5 / min(scale, 1)``. The cost follows the area looked at, not the image's size.
+
+    Parameters
+    ----------
+    x : tensor_like
+        ``(batch, channels, *spatial)``, with ``D`` = 1, 2 or 3 spatial axes.
+    location : tensor_like
+        ``(batch, D)``: the patch's centre as a pixel index. The middle is ``(size - 1) / 2``.
+    scale : tensor_like
+        ``(batch, D)``: patch pixels per input pixel, so below 1 zooms out.
+    patch_shape : int or sequence of int
+        The patch's size: one number, or one per spatial axis.
+    window : (start, stop), optional
+        Two integer ``(batch, D)`` arrays that limit each sample to ``start <= i < stop``, as from
+        `crop_window`, or for images of different sizes padded into one batch.
+
+    Returns
+    -------
+    TensorVariable
+        ``(batch, channels, *patch_shape)``.
+
+    Notes
+    -----
+    Weights are not renormalised, so a patch off the image is zero. A non-finite `location` or
+    `scale`, or ``scale <= 0``, makes that sample's patch and gradients NaN without raising, so
+    that a sampler can reject the proposal.
+
+    At ``scale == 1`` an aligned crop is not the identity: it blurs with the taps (0.108, 0.798,
+    0.108). The derivative in `scale` has a kink there and is taken from below. A constant image's
+    gain ripples by up to 1.44% per axis at ``scale >= 1``, and by 0.03% at 0.75.
+
+    The idea is that of Tim Cooijmans's cropper in tsa-rnn, whose location is ours plus
+    ``0.5 / scale``.
+
+    Examples
+    --------
+    >>> import numpy as np, pytensor_ops as po
+    >>> spike = np.eye(9)[None, None, 4]
+    >>> po.attention_crop(spike, [[4.0]], [[1.0]], 3).eval().round(3).tolist()
+    [[[0.108, 0.798, 0.108]]]
+    """
+    args = Arguments("attention_crop")
+    data = args.tensor("x", x, range(3, 6), "(batch, channels, *spatial)")
+    rank = data.ndim - 2
+    inputs = promote(
+        data,
+        args.tensor("location", location, [2], _PER_AXIS),
+        args.tensor("scale", scale, [2], _PER_AXIS),
+    )
+    if window is not None:
+        if not is_sequence(window) or len(window) != 2:
+            raise args.error(TypeError, "window", "be a pair (start, stop)", window)
+        for name, bound in zip(("start", "stop"), window, strict=True):
+            inputs.append(args.index_tensor(f"window's {name}", bound, [2], _PER_AXIS))
+    op = Crop(
+        function=args.function,
+        patch_shape=args.integers("patch_shape", patch_shape, rank, least=1),
+        windowed=window is not None,
+        orders=_plain(rank),
+    )
+    return op(*inputs)
+
+
+def _window_rank(args: Arguments, patch_shape: Any, tensors: Variables) -> int:
+    known = [t.type.shape[-1] for t in tensors if t.type.shape[-1] is not None]
+    if not known and not is_sequence(patch_shape):
+        rule = "have one entry per spatial axis when no other argument shows their number"
+        raise args.error(ValueError, "patch_shape", rule, patch_shape)
+    rank = len(patch_shape) if is_sequence(patch_shape) else known[0]
+    if not 1 <= rank <= 3:
+        raise args.error(ValueError, "patch_shape", "be for 1 to 3 spatial axes", rank)
+    return rank
+
+
+def crop_window(
+    image_shape: TensorLike,
+    location: TensorLike,
+    scale: TensorLike,
+    patch_shape: Ints,
+    *,
+    cutoff: float = 3.0,
+) -> tuple[TensorVariable, TensorVariable]:
+    """Find the part of each image that a crop mostly draws on.
+
+    That is ``location -/+ (P / 2 / scale + cutoff * sigma)``, rounded outward and clipped to a
+    non-empty range inside the image. Where `location` or `scale` is unusable it is the whole axis.
+
+    Parameters
+    ----------
+    image_shape : tensor_like
+        Positive integers, ``(D,)`` or ``(batch, D)``. It may be symbolic.
+    location, scale, patch_shape
+        As for `attention_crop`.
+    cutoff : float
+        The margin, in units of the weights' ``sigma``; at least 0.
+
+    Returns
+    -------
+    start, stop : TensorVariable
+        int64, ``(batch, D)``: the `window` argument of `attention_crop`.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> start, stop = po.crop_window((100, 100), [[50.0, 2.0]], [[0.5, 0.5]], (8, 8))
+    >>> start.eval().tolist(), stop.eval().tolist()
+    ([[39, 0]], [[61, 13]])
+    """
+    args = Arguments("crop_window")
+    inputs = [
+        *promote(
+            args.tensor("location", location, [2], _PER_AXIS),
+            args.tensor("scale", scale, [2], _PER_AXIS),
+        ),
+        args.index_tensor("image_shape", image_shape, [1, 2], f"(spatial axes,) or {_PER_AXIS}"),
+    ]
+    rank = _window_rank(args, patch_shape, inputs)
+    op = CropWindow(
+        function=args.function,
+        patch_shape=args.integers("patch_shape", patch_shape, rank, least=1),
+        cutoff=args.real("cutoff", cutoff, least=0),
+    )
+    start, stop = op(*inputs)
+    return start, stop

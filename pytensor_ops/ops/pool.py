@@ -1,0 +1,243 @@
+"""Max and average pooling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytensor
+from pytensor.graph.basic import Apply
+from pytensor.tensor import TensorLike, TensorVariable
+
+from pytensor_ops._native.call import Result
+from pytensor_ops.ops._arguments import Arguments, Ints, promote
+from pytensor_ops.ops._base import SymbolicShape, Variables, with_props
+from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
+
+__all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
+
+
+@with_props
+class PoolOp(WindowOp):
+    kernel_size: tuple[int, ...]
+    ceil_mode: bool
+    count_include_pad: bool = False
+
+    def integers(self) -> Sequence[int]:
+        return *super().integers(), self.ceil_mode, self.count_include_pad, *self.kernel_size
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        batch, channels, sizes = self.split_shape(shapes[0])
+        pooled = [
+            self.output_size(axis, size, self.kernel_size[axis], self.ceil_mode)
+            for axis, size in enumerate(sizes)
+        ]
+        return [self.join_shape(batch, channels, pooled)]
+
+
+@with_props
+class MaxPool(PoolOp):
+    """x -> y, and optionally the indices"""
+
+    kernel = "max_pool"
+
+    return_indices: bool = False
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return super().results(inputs) + [Result("int64", inputs[0].ndim)] * self.return_indices
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return super().output_shapes(shapes) * (1 + self.return_indices)
+
+    def differentiable(self, node: Apply) -> list[bool]:
+        return [True]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        [x] = inputs
+        if not x.dtype.startswith("float"):
+            # PyTensor's rule for an integer-valued function.
+            return [x.zeros_like(dtype=pytensor.config.floatX)]
+        return [self.relative(MaxPoolGrad)(x, upstream)]
+
+
+class MaxPoolGrad(PoolOp):
+    """x, dy -> dx"""
+
+    kernel = "max_pool_grad"
+    per_sample = (0, 1)
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [shapes[0]]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [inputs[0].zeros_like(), self.relative(MaxPoolSelect)(inputs[0], upstream)]
+
+
+class MaxPoolSelect(PoolOp):
+    """x, values -> the values at the maxima of x. The adjoint of MaxPoolGrad."""
+
+    kernel = "max_pool_select"
+    per_sample = (0, 1)
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [inputs[0].zeros_like(), self.relative(MaxPoolGrad)(inputs[0], upstream)]
+
+
+class AvgPool(PoolOp):
+    """x -> y"""
+
+    kernel = "avg_pool"
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [self.relative(AvgPoolGrad)(upstream, inputs[0].shape)]
+
+
+class AvgPoolGrad(PoolOp):
+    """dy, the shape of x -> dx"""
+
+    kernel = "avg_pool_grad"
+    shape_input = 1
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [(shapes[0][0], *shapes[1][1:])]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [self.relative(AvgPool)(upstream)]
+
+
+def _pool_props(
+    args: Arguments,
+    rank: int,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Padding,
+    dilation: Ints,
+    ceil_mode: bool,
+    channels_last: bool,
+) -> dict[str, Any]:
+    kernel = args.integers("kernel_size", kernel_size, rank, least=1)
+    stride = kernel if stride is None else stride
+    props = window_props(args, rank, stride, padding, dilation, channels_last)
+    for axis, pair in enumerate(props["padding"]):
+        span = props["dilation"][axis] * (kernel[axis] - 1) + 1
+        if max(pair) >= span:
+            rule = f"be below the window's span ({span} on spatial axis {axis})"
+            raise args.error(ValueError, "padding", rule, padding)
+    return props | {"kernel_size": kernel, "ceil_mode": args.flag("ceil_mode", ceil_mode)}
+
+
+_WINDOW_PARAMETERS = """x : tensor_like
+    ``(batch, channels, {spatial})``.
+kernel_size : int or sequence of int
+    Taps in a window: one number, or one per spatial axis.
+stride : int or sequence of int, optional
+    Step between windows; `kernel_size` by default.
+padding : int, sequence or {{"valid", "same", "full"}}
+    One number, one per axis, or ``(before, after)`` per axis. Each side must be below the
+    window's span, ``dilation * (kernel_size - 1) + 1``.
+dilation : int or sequence of int
+    Step between a window's taps.
+ceil_mode : bool
+    Keep a last window that overhangs the end, unless it starts in the padding.
+channels_last : bool
+    Whether `x` and the result are ``(batch, {spatial}, channels)``."""
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    @for_rank(rank, window_parameters=_WINDOW_PARAMETERS)
+    def max_pool(
+        x: TensorLike,
+        kernel_size: Ints,
+        *,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        channels_last: bool = False,
+    ) -> TensorVariable | tuple[TensorVariable, TensorVariable]:
+        """Take the maximum of each {rank}-D window.
+
+        NaN wins and padding never does. Of tied maxima, or several NaNs, the first in row-major
+        order takes the index and the gradient.
+
+        Parameters
+        ----------
+        {window_parameters}
+        return_indices : bool
+            Also return where each maximum is.
+
+        Returns
+        -------
+        values : TensorVariable
+            Of the type of `x`, which may be an integer type.
+        indices : TensorVariable
+            With `return_indices`: int64 offsets into the flattened spatial axes.
+
+        Examples
+        --------
+        >>> import numpy as np, pytensor_ops as po
+        >>> x = np.arange(4**{rank}).reshape((1, 1) + (4,) * {rank})
+        >>> y = po.max_pool{rank}d(x, 2).eval()
+        >>> y.shape[2:] == (2,) * {rank}, bool(y.max() == x.max())
+        (True, True)
+        """
+        args = Arguments(f"max_pool{rank}d")
+        op = MaxPool(
+            **_pool_props(
+                args, rank, kernel_size, stride, padding, dilation, ceil_mode, channels_last
+            ),
+            return_indices=args.flag("return_indices", return_indices),
+        )
+        data = window_data(args, x, rank, op.channels_last)
+        outputs = op(*promote(data)) if data.dtype.startswith("float") else op(data)
+        return tuple(outputs) if op.return_indices else outputs
+
+    return max_pool
+
+
+def _avg_pool(rank: int) -> Callable[..., TensorVariable]:
+    @for_rank(rank, window_parameters=_WINDOW_PARAMETERS)
+    def avg_pool(
+        x: TensorLike,
+        kernel_size: Ints,
+        *,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        channels_last: bool = False,
+    ) -> TensorVariable:
+        """Take the mean of each {rank}-D window.
+
+        Parameters
+        ----------
+        {window_parameters}
+        count_include_pad : bool
+            Whether taps in the padding count in the divisor. The overhang of `ceil_mode` never
+            does.
+
+        Returns
+        -------
+        TensorVariable
+
+        Examples
+        --------
+        >>> import numpy as np, pytensor_ops as po
+        >>> x = np.ones((1, 1) + (4,) * {rank})
+        >>> po.avg_pool{rank}d(x, 3, padding=1, count_include_pad=False).eval().min().item()
+        1.0
+        """
+        args = Arguments(f"avg_pool{rank}d")
+        op = AvgPool(
+            **_pool_props(
+                args, rank, kernel_size, stride, padding, dilation, ceil_mode, channels_last
+            ),
+            count_include_pad=args.flag("count_include_pad", count_include_pad),
+        )
+        return op(*promote(window_data(args, x, rank, op.channels_last)))
+
+    return avg_pool
+
+
+max_pool1d, max_pool2d, max_pool3d = _max_pool(1), _max_pool(2), _max_pool(3)
+avg_pool1d, avg_pool2d, avg_pool3d = _avg_pool(1), _avg_pool(2), _avg_pool(3)

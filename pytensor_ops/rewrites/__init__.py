@@ -1,0 +1,3 @@
+"""Graph rewrites. Importing this package registers them."""
+
+from pytensor_ops.rewrites import unused_outputs  # noqa: F401

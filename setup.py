@@ -1,0 +1,105 @@
+"""Builds the native library: a core, and one set of kernels per instruction set."""
+
+import os
+import platform
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-Wall",
+    "-Wextra",
+    "-Wno-psabi",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+]
+# po_cpu_supports in cpu_src/core/dispatch.cpp checks for the same features.
+ISA_FLAGS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    ISA_FLAGS["avx2"] = ["-mavx2", "-mfma"]
+    ISA_FLAGS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
+
+CORE = "pytensor_ops._native.core"
+
+
+def files(folder: str, pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path(folder).rglob(pattern))
+
+
+def library(name: str, folder: str, flags: list[str]) -> Extension:
+    return Extension(
+        name,
+        sources=files(folder, "*.cpp"),
+        depends=[*files("cpu_src", "*.h"), "pytensor_ops/_native/abi.h", "setup.py"],
+        include_dirs=["cpu_src", "cpu_src/kernels", "pytensor_ops/_native"],
+        extra_compile_args=FLAGS + flags,
+        language="c++",
+    )
+
+
+class BuildLibraries(build_ext):
+    """Compiles in parallel, keeping apart the objects that share a source file."""
+
+    def has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "openmp.cpp")
+            source.write_text("#include <omp.h>\nint main() { return omp_get_max_threads(); }\n")
+            try:
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(
+                    objects, "openmp", folder, extra_postargs=["-fopenmp"], target_lang="c++"
+                )
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def compile_source(self, extension: Extension, source: str) -> str:
+        folder = str(Path(self.build_temp, extension.name))
+        [target] = self.compiler.object_filenames([source], output_dir=folder)
+        newest = max(os.path.getmtime(path) for path in [source, *extension.depends])
+        if self.force or not os.path.exists(target) or os.path.getmtime(target) < newest:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            self.compiler.compile(
+                [source],
+                folder,
+                include_dirs=extension.include_dirs,
+                extra_postargs=extension.extra_compile_args,
+            )
+        return str(target)
+
+    def build_extension(self, extension: Extension) -> None:
+        if extension.name == CORE:
+            if os.environ.get("PYTENSOR_OPS_OPENMP") != "0" and self.has_openmp():
+                extension.extra_compile_args.append("-fopenmp")
+                extension.extra_link_args.append("-fopenmp")
+            else:
+                print("pytensor_ops: without OpenMP, kernels use one thread", file=sys.stderr)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [pool.submit(self.compile_source, extension, str(s)) for s in extension.sources]
+        self.compiler.link_shared_object(
+            [job.result() for job in jobs],
+            self.get_ext_fullpath(extension.name),
+            extra_postargs=extension.extra_link_args,
+            target_lang="c++",
+        )
+
+
+setup(
+    ext_modules=[
+        library(CORE, "cpu_src/core", []),
+        *(
+            library(f"pytensor_ops._native.kernels_{isa}", "cpu_src/kernels", flags)
+            for isa, flags in ISA_FLAGS.items()
+        ),
+    ],
+    cmdclass={"build_ext": BuildLibraries},
+)

@@ -1,0 +1,99 @@
+"""The ways in which a graph can be run, and checks against the references."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode, get_mode
+
+from pytensor_ops._native import library
+from pytensor_ops.ops._base import NativeOp
+
+# Compiles in milliseconds, which property tests need, and still calls the native kernels.
+QUICK = Mode(linker="py", optimizer=None)
+MODES = {"numba": get_mode("NUMBA"), "c": get_mode("CVM"), "perform": QUICK}
+TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
+
+
+@contextmanager
+def using_isa(name):
+    before = library.isa
+    library.use_isa(name)
+    try:
+        yield
+    finally:
+        library.use_isa(before)
+
+
+def native_ops(function):
+    return [node.op for node in function.maker.fgraph.toposort() if isinstance(node.op, NativeOp)]
+
+
+def symbols(values):
+    """Inputs whose shapes are not known until the call."""
+    return [pt.tensor(dtype=v.dtype.name, shape=(None,) * v.ndim) for v in values]
+
+
+def assert_close(actual, expected, tolerance, scale=None):
+    """Each element within `tolerance` of the largest expected one; non-finite ones must match."""
+    expected = np.asarray(expected, float)
+    assert actual.shape == expected.shape
+    if scale is None:
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @property
+    def mode(self):
+        return MODES[self.name]
+
+    def function(self, inputs, outputs, **options):
+        function = pytensor.function(
+            inputs, outputs, mode=self.mode, on_unused_input="ignore", **options
+        )
+        assert native_ops(function), "the Op was folded away, so the backend would go untested"
+        return function
+
+    def compile_pass(self, build, values):
+        """(*values, upstream) -> the output and the gradient of each float input."""
+        inputs = symbols(values)
+        output = build(*inputs)
+        [upstream] = symbols([np.empty((0,) * output.ndim, output.dtype)])
+        wrt = [v for v in inputs if v.dtype.startswith("float")]
+        gradients = pytensor.grad(None, wrt, known_grads={output: upstream})
+        return self.function([*inputs, upstream], [output, *gradients])
+
+    def calls(self, function, *values):
+        """The function's results with each instruction set."""
+        for isa in library.available_isas():
+            with using_isa(isa):
+                yield function(*values)
+
+    def run(self, build, *values):
+        """The results of `build` with each instruction set."""
+        inputs = symbols(values)
+        return list(self.calls(self.function(inputs, build(*inputs)), *values))
+
+    def run_pass(self, build, *values, upstream):
+        return list(self.calls(self.compile_pass(build, values), *values, upstream))
+
+    def check(self, build, reference, *values, least_scale=0.0):
+        """The output and every gradient agree with the reference, in value and in type."""
+        dtype = values[0].dtype.name
+        expected, pullback = reference(*values)
+        upstream = np.random.default_rng(7).standard_normal(expected.shape).astype(dtype)
+        wanted = [expected, *pullback(upstream)]
+        for results in self.run_pass(build, *values, upstream=upstream):
+            for actual, value in zip(results, wanted, strict=True):
+                assert actual.dtype == dtype
+                scale = max(np.abs(value[np.isfinite(value)]).max(initial=0), least_scale)
+                assert_close(actual, value, TOLERANCE[dtype], scale)
+
+
+PERFORM = Backend("perform")
