@@ -20,6 +20,8 @@ FLAGS = [
     "-Wno-psabi",
     "-ffp-contract=fast",
     "-fno-math-errno",
+    # Tiles of floats also carry integer labels.
+    "-fno-strict-aliasing",
     "-fvisibility=hidden",
 ]
 # po_cpu_supports in cpu_src/core/dispatch.cpp checks for the same features.

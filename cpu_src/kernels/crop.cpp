@@ -28,7 +28,7 @@ struct Options {
         windowed(call.integers[1]),
         patch(call.integers + 2),
         extra(patch + rank) {}
-  Order order(int d) const { return {extra[2 * d], extra[2 * d + 1]}; }
+  
 
   int rank;
   bool windowed;
@@ -142,9 +142,13 @@ class Chain {
                        [](auto& band) { return band.reach().size() > 0; });
   }
 
-  void compute_weights(bool plain) {
+  // `orders(d)` points to `count` orders for axis d. The chain applies the first.
+  template <class Orders>
+  void compute_weights(int count, const Orders& orders) {
     for (int d = 0; d <= last_; ++d) {
-      weights_[d] = fill(d, weight_memory_[d], plain ? Order{0, 0} : options_.order(d));
+      T* weights = weight_memory_[d].get(checked_product(count, bands_[d].size()));
+      bands_[d].fill(weights, orders(d), count);
+      weights_[d] = weights;
     }
   }
 
@@ -170,15 +174,15 @@ class Chain {
     for (int d = last_ - 1; d >= 0; --d) upstream = back_through(d, upstream, dx, strides);
   }
 
-  // Adds each axis's gradients, for the `Sets` orders, to totals[axis][set].
+  // Adds each axis's gradients, for the `Sets` orders after the first, to totals[axis][set].
   template <int Sets>
   void add_geometry_gradient(const T* x, const Strides& strides, const T* dy, i64 channels,
-                             const Order* orders, double* totals) {
+                             double* totals) {
     forward(x, strides, channels);
     const T* upstream = stage_patch(dy);
     for (int d = last_; d >= 0; --d) {
       const T* weights[Sets];
-      for (int s = 0; s < Sets; ++s) weights[s] = fill(d, derivative_memory_[s], orders[s]);
+      for (int s = 0; s < Sets; ++s) weights[s] = weights_[d] + (s + 1) * bands_[d].size();
       if (d == last_) {
         const i64 pitch = padded(outer(d));
         correlate<Sets>(bands_[d], weights, {stages_[d], pitch}, {upstream, pitch}, outer(d),
@@ -208,12 +212,6 @@ class Chain {
     i64 offset = 0;
     for (int d = 0; d <= last_; ++d) offset += bands_[d].reach().begin * strides[d + 1];
     return offset;
-  }
-
-  T* fill(int d, Scratch<T>& memory, Order order) const {
-    T* weights = memory.get(checked_product(bands_[d].patch(), bands_[d].pitch()));
-    bands_[d].fill(weights, order);
-    return weights;
   }
 
   // Calls body(offset in stage d, its pitch, offset in stage d + 1, width) for the matrices
@@ -296,7 +294,7 @@ class Chain {
   const T *weights_[kMostRank], *stages_[kMostRank];
   Strides strides_;  // Of stage 0.
   i64 channels_;
-  Scratch<T> weight_memory_[kMostRank], derivative_memory_[2], stage_memory_[kMostRank];
+  Scratch<T> weight_memory_[kMostRank], stage_memory_[kMostRank];
   Scratch<T> gradient_memory_[kMostRank], region_, patch_, turned_gradient_;
 };
 
@@ -326,7 +324,8 @@ void run_typed(const po_call& call) {
   const Contiguous<T> dy(
       call, pass == Pass::kImageGrad ? 0 : call.n_inputs - (pass == Pass::kGeometryGrad));
   const int sets = call.n_outputs;
-  const Order both[] = {{1, 0}, {0, 1}};
+  Order orders[kMostRank] = {{0, 0}, {options.extra[0], !options.extra[0]}, {0, 1}};
+  for (int d = 0; pass != Pass::kGeometryGrad && d < rank; ++d) orders[d] = {options.extra[2 * d], options.extra[2 * d + 1]};
   std::vector<double> totals(pass == Pass::kGeometryGrad ? batch * parts * rank * sets : 0);
 
   const double per_channel = 20.0 * patch + (pass == Pass::kImageGrad ? plane / 4 : 0);
@@ -340,7 +339,11 @@ void run_typed(const po_call& call) {
     const T blank = usable ? 0 : std::numeric_limits<T>::quiet_NaN();
     double* own_totals = pass == Pass::kGeometryGrad ? &totals[task * rank * sets] : nullptr;
     if (pass == Pass::kGeometryGrad) std::fill_n(own_totals, rank * sets, blank);
-    if (seen) chain.compute_weights(pass == Pass::kGeometryGrad);
+    if (seen && pass == Pass::kGeometryGrad) {
+      chain.compute_weights(1 + sets, [&](int) { return orders; });
+    } else if (seen) {
+      chain.compute_weights(1, [&](int d) { return orders + d; });
+    }
     const i64 at_once = seen ? chain.channels_at_once() : own.size();
     for (i64 c = own.begin; c < own.end; c += at_once) {
       const i64 count = std::min(at_once, own.end - c), index = n * channels + c;
@@ -357,11 +360,10 @@ void run_typed(const po_call& call) {
         T* y = output_data<T>(call, 0) + index * patch;
         seen ? chain.crop(data, strides, count, y) : void(std::fill_n(y, count * patch, blank));
       } else if (seen && sets == 2) {
-        chain.template add_geometry_gradient<2>(data, strides, dy.get() + index * patch, count,
-                                                both, own_totals);
+        chain.template add_geometry_gradient<2>(data, strides, dy.get() + index * patch, count, own_totals);
       } else if (seen) {
         chain.template add_geometry_gradient<1>(data, strides, dy.get() + index * patch, count,
-                                                both + !options.extra[0], own_totals);
+                                                own_totals);
       }
     }
   });

@@ -15,6 +15,7 @@ namespace {
 constexpr i64 kRowBytes = 4096;
 // A transposed block, of which a task holds up to three.
 constexpr i64 kTransposedBytes = 16 << 10;
+constexpr i64 kPrefetchBytes = 2048;
 constexpr double kCyclesPerVector = 25;
 
 // Channel c sums the channels from c - below to c + above.
@@ -36,6 +37,9 @@ struct Block {
   T* output;
   i64 pitch, width;
   T* scratch;
+
+  // Arithmetic fills the processor's window, so memory has to be asked for rows in advance.
+  i64 ahead() const { return ceil_div(kPrefetchBytes, width * sizeof(T)) * pitch; }
 };
 
 // Calls body(block) for blocks that cover the data, with `scratch_rows` rows of scratch.
@@ -88,14 +92,18 @@ struct Normaliser {
         k(call.reals[2]),
         power(-call.reals[1], call.reals[2]) {}
 
-  template <class Count>
-  PO_INLINE Vec<T> base(const T* x, i64 pitch, Range rows, Count count) const {
-    Vec<T> sum{};
+  // s**-beta and 1 / s for a strip of columns.
+  template <int N, class Count>
+  PO_INLINE void factors(const T* x, i64 pitch, Range rows, Count count, Vec<T>* factor, Vec<T>* reciprocal) const {
+    Vec<T> base[N] = {};
     for (i64 j = rows.begin; j < rows.end; ++j) {
-      const Vec<T> value = load(x + j * pitch, count);
-      sum += value * value;
+      PO_EACH(v) {
+        const Vec<T> value = load_strip<N>(x + j * pitch, v, count);
+        base[v] += value * value;
+      }
     }
-    return sum * gain + k;
+    PO_EACH(v) base[v] = base[v] * gain + k;
+    power.template apply<N>(base, factor, reciprocal);
   }
 
   T gain, beta, k;  // gain is alpha / size.
@@ -105,12 +113,17 @@ struct Normaliser {
 template <class T>
 void normalise(const ChannelWindow window, const Normaliser<T> n, const Block<T> block) {
   const T* x = block.inputs[0];
+  const i64 ahead = block.ahead();
   for (i64 c = 0; c < window.channels; ++c) {
     const Range rows = window.summed_by(c);
     const i64 row = c * block.pitch;
-    for_each_vector<T>(block.width, [&](i64 i, auto count) {
-      const Vec<T> factor = n.power(n.base(x + i, block.pitch, rows, count));
-      store(block.output + row + i, load(x + row + i, count) * factor, count);
+    for_each_strip<T>(block.width, [&](i64 i, auto vectors, auto count) {
+      constexpr int N = vectors;
+      prefetch_strip<N>(x + (rows.end - 1) * block.pitch + ahead + i);
+      prefetch_strip<N>(block.output + row + ahead + i);
+      Vec<T> factor[N], unused[N];
+      n.template factors<N>(x + i, block.pitch, rows, count, factor, unused);
+      PO_EACH(v) store_strip<N>(block.output + row + i, v, load_strip<N>(x + row + i, v, count) * factor[v], count);
     });
   }
 }
@@ -126,30 +139,41 @@ void normalise_grad(const ChannelWindow window, const Normaliser<T> n, const Blo
   const T *x = block.inputs[0], *dy = block.inputs[1];
   T *dx = block.output, *shares = block.scratch;
   const i64 ring = ring_rows(window), ring_pitch = round_up(block.width, kLanes<T>);
+  const i64 ahead = block.ahead();
   const T coefficient = -2 * n.gain * n.beta;
   for (i64 c = 0; c < window.channels + window.below; ++c) {
     if (c < window.channels) {
       const Range rows = window.summed_by(c);
       const i64 row = c * block.pitch;
       T* share = shares + c % ring * ring_pitch;
-      for_each_vector<T>(block.width, [&](i64 i, auto count) {
-        const Vec<T> base = n.base(x + i, block.pitch, rows, count);
-        const Vec<T> direct = load(dy + row + i, count) * n.power(base);
-        store(dx + row + i, direct, count);
-        store(share + i, direct * (load(x + row + i, count) / base));
+      for_each_strip<T>(block.width, [&](i64 i, auto vectors, auto count) {
+        constexpr int N = vectors;
+        prefetch_strip<N>(x + (rows.end - 1) * block.pitch + ahead + i);
+        prefetch_strip<N>(dy + row + ahead + i);
+        prefetch_strip<N>(dx + row + ahead + i);
+        Vec<T> factor[N], reciprocal[N];
+        n.template factors<N>(x + i, block.pitch, rows, count, factor, reciprocal);
+        PO_EACH(v) {
+          const Vec<T> direct = load_strip<N>(dy + row + i, v, count) * factor[v];
+          store_strip<N>(dx + row + i, v, direct, count);
+          store(share + i + v * kLanes<T>, direct * (load_strip<N>(x + row + i, v, count) * reciprocal[v]));
+        }
       });
     }
     const i64 done = c - window.below;  // Its last window has just been computed.
     if (done < 0) continue;
     const Range rows = window.summing(done);
     const i64 row = done * block.pitch, oldest = rows.begin % ring;
-    for_each_vector<T>(block.width, [&](i64 i, auto count) {
-      Vec<T> sum{};
+    for_each_strip<T>(block.width, [&](i64 i, auto vectors, auto count) {
+      constexpr int N = vectors;
+      Vec<T> sum[N] = {};
       for (i64 j = 0, slot = oldest; j < rows.size(); ++j, slot = slot + 1 == ring ? 0 : slot + 1) {
-        sum += load(shares + slot * ring_pitch + i);
+        PO_EACH(v) sum[v] += load(shares + slot * ring_pitch + i + v * kLanes<T>);
       }
-      const Vec<T> cross = coefficient * load(x + row + i, count) * sum;
-      store(dx + row + i, load(dx + row + i, count) + cross, count);
+      PO_EACH(v) {
+        const Vec<T> scaled = coefficient * load_strip<N>(x + row + i, v, count);
+        store_strip<N>(dx + row + i, v, load_strip<N>(dx + row + i, v, count) + scaled * sum[v], count);
+      }
     });
   }
 }

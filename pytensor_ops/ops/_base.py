@@ -121,19 +121,16 @@ class NativeOp(COp):
         return [tuple(shape) for shape in self.output_shapes(shapes)]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        outputs = [i == 0 or out.dtype.startswith("float") for i, out in enumerate(node.outputs)]
-        return [[given and out for out in outputs] for given in self.differentiable(node)]
+        return [[connected] * len(node.outputs) for connected in self.differentiable(node)]
 
     def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
-        gradients: Variables = []
-        if not is_disconnected(cotangents[0]):
-            gradients = self.gradients(inputs, cotangents[0].astype(outputs[0].dtype))
+        gradients = self.gradients(inputs, cotangents[0].astype(outputs[0].dtype))
         return [*gradients, *(disconnected_type() for _ in inputs[len(gradients) :])]
 
     def pushforward(self, inputs: Variables, outputs: Variables, tangents: Variables) -> Variables:
         # The pullback is linear in the cotangent, so its own pullback is the pushforward.
         # Stand-ins keep an input that appears twice, or depends on another, apart.
-        connected = self.differentiable(outputs[0].owner)
+        connected = [v.dtype.startswith("float") for v in inputs]
         stand_ins = [v.type() if c else v for v, c in zip(inputs, connected, strict=True)]
         moving = [i for i, t in enumerate(tangents) if connected[i] and not is_disconnected(t)]
         results = []

@@ -174,8 +174,8 @@ class CropWindow(NativeOp):
     def differentiable(self, node: Apply) -> list[bool]:
         return [False] * 3
 
-    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
-        return []
+    def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
+        return [disconnected_type() for _ in inputs]
 
 
 _PER_AXIS = "(batch, spatial axes)"

@@ -1,5 +1,6 @@
 """Max and average pooling."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, promote
-from pytensor_ops.ops._base import SymbolicShape, Variables, with_props
+from pytensor_ops.ops._base import SymbolicShape, Variables, is_disconnected, with_props
 from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
 
 __all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
@@ -35,50 +36,68 @@ class PoolOp(WindowOp):
 
 @with_props
 class MaxPool(PoolOp):
-    """x -> y, and optionally the indices"""
+    """x -> y, and where the maxima are unless `positions` is None
+
+    The gradient needs those. They are "indices" into the plane, or, in an eighth of the memory,
+    the numbers of the "taps" that won.
+    """
 
     kernel = "max_pool"
 
-    return_indices: bool = False
+    positions: str | None
 
     def results(self, inputs: Variables) -> list[Result]:
-        return super().results(inputs) + [Result("int64", inputs[0].ndim)] * self.return_indices
+        dtypes = {None: [], "taps": ["uint8"], "indices": ["int64"]}[self.positions]
+        return [Result(dtype, inputs[0].ndim) for dtype in [inputs[0].dtype, *dtypes]]
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        return super().output_shapes(shapes) * (1 + self.return_indices)
+        return super().output_shapes(shapes) * (2 if self.positions else 1)
 
     def differentiable(self, node: Apply) -> list[bool]:
         return [True]
 
-    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
-        [x] = inputs
+    def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
+        [x], upstream = inputs, cotangents[0]
         if not x.dtype.startswith("float"):
             # PyTensor's rule for an integer-valued function.
             return [x.zeros_like(dtype=pytensor.config.floatX)]
-        return [self.relative(MaxPoolGrad)(x, upstream)]
+        if is_disconnected(upstream):
+            return [x.zeros_like()]
+        _, positions = outputs if self.positions else self.relative(MaxPool, positions="indices")(x)
+        return [self.relative(MaxPoolGrad)(upstream.astype(x.dtype), positions, x.shape)]
 
 
-class MaxPoolGrad(PoolOp):
-    """x, dy -> dx"""
+class PoolGradOp(PoolOp):
+    shape_input = -1
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [(shapes[0][0], *shapes[-1][1:])]
+
+
+class MaxPoolGrad(PoolGradOp):
+    """dy, the positions, the shape of x -> dx"""
 
     kernel = "max_pool_grad"
     per_sample = (0, 1)
 
-    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        return [shapes[0]]
+    def differentiable(self, node: Apply) -> list[bool]:
+        # Through the positions, so that the second derivative is zero rather than an error.
+        return [True, True, False]
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
-        return [inputs[0].zeros_like(), self.relative(MaxPoolSelect)(inputs[0], upstream)]
+        dy, positions, _ = inputs
+        return [self.relative(MaxPoolSelect)(upstream, positions), dy.zeros_like()]
 
 
 class MaxPoolSelect(PoolOp):
-    """x, values -> the values at the maxima of x. The adjoint of MaxPoolGrad."""
+    """An array like x, the positions -> its values there. The adjoint of MaxPoolGrad."""
 
     kernel = "max_pool_select"
     per_sample = (0, 1)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
-        return [inputs[0].zeros_like(), self.relative(MaxPoolGrad)(inputs[0], upstream)]
+        values, positions = inputs
+        return [self.relative(MaxPoolGrad)(upstream, positions, values.shape)]
 
 
 class AvgPool(PoolOp):
@@ -90,14 +109,10 @@ class AvgPool(PoolOp):
         return [self.relative(AvgPoolGrad)(upstream, inputs[0].shape)]
 
 
-class AvgPoolGrad(PoolOp):
+class AvgPoolGrad(PoolGradOp):
     """dy, the shape of x -> dx"""
 
     kernel = "avg_pool_grad"
-    shape_input = 1
-
-    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        return [(shapes[0][0], *shapes[1][1:])]
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(AvgPool)(upstream)]
@@ -181,15 +196,15 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         (True, True)
         """
         args = Arguments(f"max_pool{rank}d")
-        op = MaxPool(
-            **_pool_props(
-                args, rank, kernel_size, stride, padding, dilation, ceil_mode, channels_last
-            ),
-            return_indices=args.flag("return_indices", return_indices),
+        props = _pool_props(
+            args, rank, kernel_size, stride, padding, dilation, ceil_mode, channels_last
         )
+        wanted = args.flag("return_indices", return_indices)
+        fits_a_byte = math.prod(props["kernel_size"]) <= 256
+        op = MaxPool(**props, positions="taps" if fits_a_byte and not wanted else "indices")
         data = window_data(args, x, rank, op.channels_last)
-        outputs = op(*promote(data)) if data.dtype.startswith("float") else op(data)
-        return tuple(outputs) if op.return_indices else outputs
+        values, positions = op(*promote(data)) if data.dtype.startswith("float") else op(data)
+        return (values, positions) if wanted else values
 
     return max_pool
 

@@ -20,7 +20,7 @@ def po_drop_unused_outputs(fgraph: FunctionGraph, node: Apply) -> dict[Variable,
         op = node.op.relative(CropGradGeometry, wanted=(node.op.wanted[index],))
         replacement = op(*node.inputs)
     elif index == 0:
-        replacement = node.op.relative(MaxPool, return_indices=False)(*node.inputs)
+        replacement = node.op.relative(MaxPool, positions=None)(*node.inputs)
     else:
         return None
     copy_stack_trace(node.outputs[index], replacement)

@@ -96,7 +96,7 @@ def test_random_averages(pooling, count_include_pad):
 def test_random_maxima(pooling, awkward):
     x, options, valid = pooling
     if not valid:
-        with pytest.raises(ValueError, match="must fit in x|holds only padding"):
+        with pytest.raises(ValueError, match=r"must fit in x|holds only padding"):
             getattr(po, f"max_pool{x.ndim - 2}d")(x, **options)
         return
     if awkward:

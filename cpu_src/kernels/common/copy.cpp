@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "common/simd.h"
+#include "core/memory.h"
 
 namespace po {
 namespace {
@@ -80,12 +81,21 @@ void transpose(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64
   // The side with the longer pitch is the one out in memory: walk along its rows.
   const bool along_columns = std::abs(from_pitch) >= std::abs(to_pitch);
   const i64 outer = along_columns ? rows : columns, inner = along_columns ? columns : rows;
+  // A square touches more rows at once than the hardware's prefetcher follows well.
+  constexpr i64 kAhead = 512;
+  const bool far = inner * i64{sizeof(T)} >= kAhead;
   for (i64 a = 0; a < outer; a += lanes) {
     for (i64 b = 0; b < inner; b += lanes) {
       const i64 r = along_columns ? a : b, c = along_columns ? b : a;
       T* square_to = to + c * to_pitch + r;
       const T* square_from = from + r * from_pitch + c;
       if (r + lanes <= rows && c + lanes <= columns) {
+        if (far && (b * sizeof(T)) % kCacheLine == 0) {
+          PO_UNROLL for (i64 i = 0; i < lanes; ++i) {
+            along_columns ? __builtin_prefetch(square_from + i * from_pitch + kAhead / sizeof(T))
+                          : __builtin_prefetch(square_to + i * to_pitch + kAhead / sizeof(T), 1);
+          }
+        }
         transpose_whole(square_to, to_pitch, square_from, from_pitch);
       } else {
         transpose_part(square_to, to_pitch, square_from, from_pitch, std::min(lanes, rows - r),
@@ -139,16 +149,7 @@ void copy_strided(T* to, const T* from, const CopyAxis* given, int given_count) 
 template void transpose(float*, i64, const float*, i64, i64, i64);
 template void transpose(double*, i64, const double*, i64, i64, i64);
 
-#define PO_INSTANTIATE(T) template void copy_strided(T*, const T*, const CopyAxis*, int);
-PO_INSTANTIATE(float)
-PO_INSTANTIATE(double)
-PO_INSTANTIATE(std::int8_t)
-PO_INSTANTIATE(std::int16_t)
-PO_INSTANTIATE(std::int32_t)
-PO_INSTANTIATE(std::int64_t)
-PO_INSTANTIATE(std::uint8_t)
-PO_INSTANTIATE(std::uint16_t)
-PO_INSTANTIATE(std::uint32_t)
-PO_INSTANTIATE(std::uint64_t)
+#define PO_COPY(T) template void copy_strided(T*, const T*, const CopyAxis*, int);
+PO_FOR_EACH_TYPE(PO_COPY)
 
 }  // namespace po

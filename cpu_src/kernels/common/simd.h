@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "core/error.h"
+#include "core/memory.h"
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -13,6 +13,8 @@
 
 #define PO_INLINE inline __attribute__((always_inline))
 #define PO_UNROLL _Pragma("GCC unroll 32")
+// Over the N vectors of a strip.
+#define PO_EACH(v) PO_UNROLL for (int v = 0; v < N; ++v)
 
 namespace po {
 
@@ -128,6 +130,76 @@ PO_INLINE void for_each_vector(i64 length, const Body& body) {
   for (; offset + kLanes<T> <= length; offset += kLanes<T>) body(offset, Whole{});
   if (offset < length) body(offset, static_cast<int>(length - offset));
 }
+
+// Four independent vectors hide the latency of a multiply-add.
+inline constexpr int kStrip = 4;
+
+// Calls body(column, vectors, count) for strips of up to kStrip vectors; `vectors` is a
+// compile-time constant, and the last vector has `count` lanes.
+template <class T, class Body>
+PO_INLINE void for_each_strip(i64 width, const Body& body) {
+  constexpr int lanes = kLanes<T>;
+  i64 column = 0;
+  for (; width - column > kStrip * lanes; column += kStrip * lanes) {
+    body(column, std::integral_constant<int, kStrip>{}, Whole{});
+  }
+  const int rest = width - column, count = (rest - 1) % lanes + 1;
+  switch ((rest - 1) / lanes) {
+    case 0:
+      return body(column, std::integral_constant<int, 1>{}, count);
+    case 1:
+      return body(column, std::integral_constant<int, 2>{}, count);
+    case 2:
+      return body(column, std::integral_constant<int, 3>{}, count);
+    default:
+      return body(column, std::integral_constant<int, 4>{}, count);
+  }
+}
+
+template <int N, class T, class Count>
+PO_INLINE Vec<T> load_strip(const T* row, int v, Count count) {
+  return v + 1 < N ? load(row + v * kLanes<T>) : load(row + v * kLanes<T>, count);
+}
+
+template <int N, class T, class Count>
+PO_INLINE void store_strip(T* row, int v, Vec<T> value, Count count) {
+  v + 1 < N ? store(row + v * kLanes<T>, value) : store(row + v * kLanes<T>, value, count);
+}
+
+// Asks for a strip's cache lines. The address may lie outside any array.
+template <int N, class T>
+PO_INLINE void prefetch_strip(const T* row) {
+  PO_UNROLL for (int byte = 0; byte < N * kVectorBytes; byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + byte);
+  }
+}
+
+// a > b ? a : b, in one instruction.
+template <class V>
+PO_INLINE V greater_of(V a, V b) {
+#if defined(__AVX512F__)
+  // The masked forms, because GCC 12 warns about its own header in the plain ones.
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_mask_max_ps(a, -1, a, b);
+  if constexpr (std::is_same_v<V, Vec<double>>) return _mm512_mask_max_pd(a, -1, a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_max_ps(a, b);
+  if constexpr (std::is_same_v<V, Vec<double>>) return _mm256_max_pd(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+#ifdef __SSE2__
+// To 11 bits or more.
+PO_INLINE Vec<float> estimate_rsqrt(Vec<float> x) {
+#if defined(__AVX512F__)
+  return _mm512_mask_rsqrt14_ps(x, -1, x);
+#elif defined(__AVX2__)
+  return _mm256_rsqrt_ps(x);
+#else
+  return _mm_rsqrt_ps(x);
+#endif
+}
+#endif
 
 // Whether a <= b in every lane, which a NaN makes false.
 template <class T>

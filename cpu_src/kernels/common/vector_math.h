@@ -1,4 +1,5 @@
-// exp and pow on vectors, to a few units in the last place, from truncated series.
+// exp and pow on vectors, to a few units in the last place, from truncated series. Each
+// function takes N vectors through its steps together, so that their latencies overlap.
 #pragma once
 
 #include <array>
@@ -18,22 +19,19 @@ inline constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
 template <class T>
 inline constexpr T kRounder = T(3) * (i64{1} << (kMantissaBits<T> - 1));
 
-// Horner's rule in x**2 over the even and odd terms, which halves the latency.
-template <class T, size_t N>
-PO_INLINE Vec<T> polynomial(Vec<T> x, const std::array<T, N>& coefficients) {
-  static_assert(N % 2 == 0);
-  const Vec<T> square = x * x;
-  Vec<T> even = splat(coefficients[N - 2]), odd = splat(coefficients[N - 1]);
-  PO_UNROLL for (int i = N - 4; i >= 0; i -= 2) {
-    even = even * square + coefficients[i];
-    odd = odd * square + coefficients[i + 1];
+template <int N, class T, size_t Terms>
+PO_INLINE void polynomial(Vec<T>* x, const std::array<T, Terms>& coefficients) {
+  Vec<T> sum[N];
+  PO_EACH(v) sum[v] = splat(coefficients[Terms - 1]);
+  PO_UNROLL for (int i = Terms - 2; i >= 0; --i) {
+    PO_EACH(v) sum[v] = sum[v] * x[v] + coefficients[i];
   }
-  return odd * x + even;
+  PO_EACH(v) x[v] = sum[v];
 }
 
-// 2**(n + fraction), where `rounded` is n + kRounder and |fraction| <= 1/2.
-template <class T>
-PO_INLINE Vec<T> exp2(Vec<T> rounded, Vec<T> fraction) {
+// x = 2**(n + x), where `rounded` is n + kRounder and |x| <= 1/2.
+template <int N, class T>
+PO_INLINE void exp2(const Vec<T>* rounded, Vec<T>* x) {
   constexpr auto coefficients = [] {
     std::array<T, sizeof(T) == 4 ? 8 : 14> terms{};
     double term = 1;
@@ -41,18 +39,22 @@ PO_INLINE Vec<T> exp2(Vec<T> rounded, Vec<T> fraction) {
     return terms;
   }();
   using Bits = Vec<std::make_unsigned_t<Int<T>>>;
-  const Bits exponent = bit_cast<Bits>(rounded) << kMantissaBits<T>;
-  return bit_cast<Vec<T>>(bit_cast<Bits>(polynomial(fraction, coefficients)) + exponent);
+  polynomial<N>(x, coefficients);
+  PO_EACH(v) x[v] = bit_cast<Vec<T>>(bit_cast<Bits>(x[v]) + (bit_cast<Bits>(rounded[v]) << kMantissaBits<T>));
 }
 
 }  // namespace series
 
-// exp(-u**2 / 2), for |u| <= 12.
-template <class T>
-PO_INLINE Vec<T> gaussian(Vec<T> u) {
-  const Vec<T> scaled = u * T(-0.5 / series::kLn2);
-  const Vec<T> rounded = scaled * u + series::kRounder<T>;
-  return series::exp2<T>(rounded, scaled * u - (rounded - series::kRounder<T>));
+// result = exp(-u**2 / 2), for |u| <= 12.
+template <int N, class T>
+PO_INLINE void gaussian(const Vec<T>* u, Vec<T>* result) {
+  Vec<T> rounded[N];
+  PO_EACH(v) {
+    const Vec<T> scaled = u[v] * T(-0.5 / series::kLn2);
+    rounded[v] = scaled * u[v] + series::kRounder<T>;
+    result[v] = scaled * u[v] - (rounded[v] - series::kRounder<T>);
+  }
+  series::exp2<N, T>(rounded, result);
 }
 
 // base**exponent, for a fixed exponent and bases that are `least_base` or more, or NaN.
@@ -74,32 +76,80 @@ class Power {
     most_base_ = least_base * most >= 1 && std::abs(exponent) < 1024 ? most : -1;
   }
 
-  PO_INLINE Vec<T> operator()(Vec<T> base) const {
-    if (__builtin_expect(!all_at_most<T>(base, splat(most_base_)), 0)) return by_lane(base);
-    using Bits = Vec<Int<T>>;
-    constexpr int shift = series::kMantissaBits<T>;
-    constexpr T rounder = series::kRounder<T>;
-    // base = 2**binade * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh(z).
-    const Bits bits = bit_cast<Bits>(base);
-    const Bits binade = (bits - bit_cast<Int<T>>(T(0.7071067811865476))) >> shift;
-    const Vec<T> m = bit_cast<Vec<T>>(bits - binade * (Int<T>{1} << shift));
-    const Vec<T> e = bit_cast<Vec<T>>(binade + bit_cast<Int<T>>(rounder)) - rounder;
-    const Vec<T> z = (m - 1) / (m + 1);
-    const Vec<T> exact = e * high_;
-    const Vec<T> rest = z * series::polynomial(z * z, log_terms_) + e * low_;
-    const Vec<T> rounded = (exact + rest) + rounder;
-    return series::exp2<T>(rounded, (exact - (rounded - rounder)) + rest);
+  // Also gives 1 / base, which costs nothing if it goes unused.
+  template <int N>
+  PO_INLINE void apply(const Vec<T>* base, Vec<T>* power, Vec<T>* reciprocal) const {
+    bool in_range = true;
+    PO_EACH(v) in_range &= all_at_most<T>(base[v], splat(most_base_));
+    if (!by_estimate<N>(base, power, reciprocal)) {
+      by_series<N>(base, power);
+      PO_EACH(v) reciprocal[v] = 1 / base[v];
+    }
+    if (__builtin_expect(!in_range, 0)) {
+      PO_EACH(v) {
+        power[v] = mend(base[v], power[v]);
+        reciprocal[v] = base[v] <= most_base_ ? reciprocal[v] : 1 / base[v];
+      }
+    }
   }
 
  private:
-  __attribute__((cold, noinline)) Vec<T> by_lane(Vec<T> base) const {
-    for (int i = 0; i < kLanes<T>; ++i) base[i] = std::pow(double{base[i]}, exponent_);
-    return base;
+  // The usual exponent of LRN, -3/4, from the processor's estimate of 1 / sqrt.
+  template <int N>
+  PO_INLINE bool by_estimate([[maybe_unused]] const Vec<T>* base, [[maybe_unused]] Vec<T>* power,
+                             [[maybe_unused]] Vec<T>* reciprocal) const {
+#ifdef __SSE2__
+    if constexpr (sizeof(T) == 4) {
+      if (exponent_ != -0.75) return false;
+      PO_EACH(v) {
+        const Vec<T> root = estimate_rsqrt(base[v]), t = root * estimate_rsqrt(root);
+        // t**4 = (1 - e) / base, and two terms in e give full precision.
+        const Vec<T> square = t * t, fourth = square * square, cube = square * t;
+        const Vec<T> e = 1 - base[v] * fourth;
+        power[v] = cube + cube * (e * (T(0.75) + T(21.0 / 32) * e));
+        reciprocal[v] = fourth + fourth * (e * e + e);
+      }
+      return true;
+    }
+#endif
+    return false;
+  }
+
+  template <int N>
+  PO_INLINE void by_series(const Vec<T>* base, Vec<T>* power) const {
+    using Bits = Vec<std::make_unsigned_t<Int<T>>>;
+    constexpr int shift = series::kMantissaBits<T>;
+    constexpr T rounder = series::kRounder<T>;
+    // base = 2**e * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh(z).
+    Vec<T> e[N], z[N], rounded[N];
+    PO_EACH(v) {
+      const Bits bits = bit_cast<Bits>(base[v]), above = bits - bit_cast<Bits>(splat(T(0.7071067811865476)));
+      const Bits binade = bit_cast<Bits>(bit_cast<Vec<Int<T>>>(above) >> shift);
+      const Vec<T> m = bit_cast<Vec<T>>(bits - (binade << shift));
+      e[v] = bit_cast<Vec<T>>(binade + bit_cast<Bits>(splat(rounder))) - rounder;
+      z[v] = (m - 1) / (m + 1);
+      power[v] = z[v] * z[v];
+    }
+    series::polynomial<N>(power, log_terms_);
+    PO_EACH(v) {
+      const Vec<T> exact = e[v] * high_, rest = z[v] * power[v] + e[v] * low_;
+      rounded[v] = (exact + rest) + rounder;
+      power[v] = (exact - (rounded[v] - rounder)) + rest;
+    }
+    series::exp2<N, T>(rounded, power);
+  }
+
+  // Redoes only the lanes out of range, so that no result depends on its neighbours.
+  __attribute__((cold, noinline)) Vec<T> mend(Vec<T> base, Vec<T> power) const {
+    for (int i = 0; i < kLanes<T>; ++i) {
+      if (!(base[i] <= most_base_)) power[i] = std::pow(double{base[i]}, exponent_);
+    }
+    return power;
   }
 
   double exponent_;
   T high_, low_, most_base_;
-  std::array<T, sizeof(T) == 4 ? 4 : 10> log_terms_;
+  std::array<T, sizeof(T) == 4 ? 5 : 10> log_terms_;
 };
 
 }  // namespace po

@@ -11,15 +11,12 @@ namespace {
 // A tile's staged source and target together: under half of the smallest common L2 cache
 // with AVX-512. It is a constant, because it decides the order of the weight gradient's sums.
 constexpr double kTileBytes = 384 << 10;
-// The same where each value is used only a few times, so that L1 matters more.
-constexpr double kLightTileBytes = 64 << 10;
-constexpr double kLightProducts = 128;
 // Every tile reads all the weights, which takes this many positions to pay for.
 constexpr double kLeastPositions = 96;
 // A task's block of the weight gradient, which stays in L2 while the tiles go by.
 constexpr i64 kGradientBlockBytes = 256 << 10;
 // Skipping padding shortens the sums; below this many steps the setup costs more.
-constexpr i64 kLeastSteps = 64;
+constexpr i64 kLeastSteps = 48;
 constexpr double kPaddingWorthSkipping = 0.03;
 // Cycles per vector, for the cost rule.
 constexpr double kCopyCycles = 2, kTransposeCycles = 6;
@@ -56,10 +53,11 @@ Range real_outputs(const WindowAxis& axis, i64 tap) {
          Range{0, axis.out};
 }
 
-double padding_share(const WindowAxis& axis) {
+// The share of the products that would be with padding.
+double padding_share(const WindowAxis& axis, bool transposed) {
   double real = 0;
   for (i64 tap = 0; tap < axis.kernel; ++tap) real += real_outputs(axis, tap).size();
-  return 1 - real / axis.out / axis.kernel;
+  return 1 - real / axis.kernel / (transposed ? 1.0 * axis.in / axis.stride : axis.out);
 }
 
 std::vector<Segment> segments_by_tap(const WindowAxis& axis, bool transposed) {
@@ -141,8 +139,10 @@ void Plan::choose_lanes(const Problem& problem) {
       steps * std::max(0.5 * vectors, 0.7) +
       sources * source_channels * kCopyCycles / std::min<i64>(width, source.size[3]) +
       targets * vectors * kTransposeCycles;
+  // Whole vectors of the source come from L2, and for the weight gradient so do its sums.
+  const double per_product = direction_ == Direction::kWeight ? 0.9 : 0.7;
   const auto across_lanes = [&](double staged_share) {
-    return steps * std::max(0.6 * target_channels, 0.9) +
+    return steps * std::max(per_product * target_channels, 0.9) +
            (sources * source_channels * staged_share + targets * target_channels) *
                kTransposeCycles;
   };
@@ -208,9 +208,9 @@ void Plan::plan_axes() {
     const WindowAxis& axis = window[d];
     AxisPlan& plan = axes[d];
     const i64 phases = std::min(plan.target_step, axis.kernel);
-    plan.by_tap = needs_by_tap(d) || (lanes == Lanes::kChannels && axis.kernel > 1 &&
+    plan.by_tap = needs_by_tap(d) || (!(lanes == Lanes::kBands && band_axis == d + 1) && axis.kernel > 1 &&
                                       steps / axis.kernel >= kLeastSteps &&
-                                      padding_share(axis) >= kPaddingWorthSkipping);
+                                      padding_share(axis, transposed) >= kPaddingWorthSkipping);
     if (plan.by_tap) {
       plan.segments = segments_by_tap(axis, transposed);
     } else if (transposed) {
@@ -255,9 +255,6 @@ void Plan::choose_tiles() {
     halos[d + 1] = needs_by_tap(d) ? 0 : halo(d);
     phases *= std::min(axes[d].target_step, window[d].kernel);
   }
-  const double products = static_cast<double>(taps) * source_channels * target_channels / cell;
-  const double budget =
-      lanes != Lanes::kChannels && products * cell < kLightProducts ? kLightTileBytes : kTileBytes;
   const double target_row = row * (weights ? task_panels : 1);
   // Panels are shared out first; tiles shrink only if that leaves threads without work.
   const double pieces = weights || threads == 1 ? 1 : 4.0 * threads / group_blocks / panels;
@@ -268,7 +265,7 @@ void Plan::choose_tiles() {
     const double staged = elements(staged_extent(size)) * task_channels * cell;
     const double bytes = (staged + elements(size) * target_row) * item_size_;
     if (elements(size) <= least && bytes <= 8 * kTileBytes) return true;
-    return bytes <= budget && elements(size) * pieces <= elements(whole_);
+    return bytes <= kTileBytes && elements(size) * pieces <= elements(whole_);
   });
   for (int d = 0; d < 4; ++d) counts_[d] = ceil_div(whole_[d], tile_size[d]);
   if (lanes == Lanes::kBands) {

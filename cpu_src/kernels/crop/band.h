@@ -5,7 +5,6 @@
 
 #include "common/arithmetic.h"
 #include "common/vector_math.h"
-#include "core/memory.h"
 
 namespace po::crop {
 
@@ -14,6 +13,8 @@ struct Order {
   i64 location, scale;
 };
 
+// With m = min(scale, 1) and u = (i - centre) / sigma, a weight is m * g(u), where g is twice
+// the normal density; g' = -u * g and g'' = (u**2 - 1) * g.
 template <class T>
 class Band {
  public:
@@ -21,22 +22,19 @@ class Band {
   void place(double location, double scale, i64 patch, Range window) {
     location_ = location, scale_ = scale;
     rows_.resize(patch);
-    reach_ = {window.end, window.begin};
+    // Clamped as doubles, since a tiny scale puts the ends beyond any integer. They are then
+    // not negative, so truncation rounds down.
+    const double first = window.begin, last = window.end;
+    const auto above = [&](double i) { return static_cast<i64>(greater_of(i + 1 < last ? i + 1 : last, first)); };
+    const double step = 1 / greater_of(scale, std::numeric_limits<double>::min());
+    // kSigmas in patch pixels when zoomed out, where it could overflow in the image's.
+    const double inner = scale <= 1 ? kSigmas / 2 : 0, outer = kSigmas / 2 - inner;
     i64 widest = 0;
-    // Clamped as doubles, since a tiny scale puts the ends beyond any integer.
-    const auto clamp = [&](double i) {
-      return static_cast<i64>(std::clamp<double>(i, window.begin, window.end));
-    };
     for (i64 j = 0; j < patch; ++j) {
-      const double q = offset(j);
-      const double low = scale <= 1 ? (q - kSigmas / 2) / scale : q / scale - kSigmas / 2;
-      const double high = scale <= 1 ? (q + kSigmas / 2) / scale : q / scale + kSigmas / 2;
-      const Range row =
-          rows_[j] = {clamp(std::ceil(location + low)), clamp(std::floor(location + high) + 1)};
-      if (row.size() == 0) continue;
-      reach_ = {std::min(reach_.begin, row.begin), std::max(reach_.end, row.end)};
-      widest = std::max(widest, row.size());
+      rows_[j] = {above(location + ((offset(j) - inner) * step - outer)), above(location + ((offset(j) + inner) * step + outer))};
+      widest = std::max(widest, rows_[j].size());
     }
+    reach_ = {rows_.front().begin, rows_.back().end};
     pitch_ = round_up(widest, kLanes<T>);
   }
 
@@ -46,44 +44,36 @@ class Band {
   Range row(i64 j) const { return {rows_[j].begin - reach_.begin, rows_[j].end - reach_.begin}; }
   // Row j's weights start at j * pitch.
   i64 pitch() const { return pitch_; }
+  // Elements of memory that `fill` needs for each order.
+  i64 size() const { return checked_product(round_up(patch(), kStrip), pitch_); }
 
-  // With m = min(scale, 1) and u = (i - centre) / sigma, a weight is m * g(u), where g is
-  // twice the normal density; g' = -u * g and g'' = (u**2 - 1) * g.
-  void fill(T* weights, Order order) const {
-    using Doubles = typename VectorOf<double, kLanes<T>>::type;
-    const bool zoomed_out = scale_ <= 1;
-    const double m = zoomed_out ? scale_ : 1;
-    const T gain = m, gain_s = zoomed_out, u_l = -2 * m;
-    for (i64 j = 0; j < patch(); ++j) {
-      const double q = offset(j), shift = zoomed_out ? q : q / scale_;
-      for (i64 i = 0; i < rows_[j].size(); i += kLanes<T>) {
-        const Doubles distance =
-            lane_numbers<double, kLanes<T>>() + (rows_[j].begin + i - location_);
-        Vec<T> u = __builtin_convertvector(2 * (m * distance - shift), Vec<T>);
-        // Lanes past the row's end are never read, but must stay in gaussian's range.
-        u = u < kLimit ? u : kLimit;
-        u = u > -kLimit ? u : -kLimit;
-        const Vec<T> g = gaussian<T>(u) * T(0.79788456080286535588);
-        Vec<T> weight;
-        if (order.scale == 0) {
-          weight = order.location == 0   ? gain * g
-                   : order.location == 1 ? (-gain * u_l) * (u * g)
-                                         : (gain * u_l * u_l) * ((u * u - 1) * g);
-        } else {
-          // m * du/dscale, in a form that cannot overflow.
-          const Vec<T> pull = zoomed_out ? u + T(2 * q) : splat(T(2 * shift / scale_));
-          const Vec<T> g1 = -u * g, g2 = (u * u - 1) * g;
-          if (order.location == 1) {
-            weight = u_l * (2 * gain_s * g1 + g2 * pull);
-          } else if (order.scale == 1) {
-            weight = gain_s * g + g1 * pull;
-          } else if (zoomed_out) {
-            weight = __builtin_convertvector(distance, Vec<T>) * (4 * g1 + 2 * g2 * pull);
-          } else {
-            weight = pull * (g2 * pull - T(2 / scale_) * g1);
+  // Writes the weights for each of `count` orders, `size()` apart.
+  void fill(T* weights, const Order* orders, int count) const {
+    constexpr int N = kStrip;
+    const double m = std::min(scale_, 1.0), zoom = 1 / std::max(scale_, 1.0);
+    const i64 apart = size();
+    for (i64 j = 0; j < patch(); j += N) {
+      // Only a step from the middle of a row is left to T, which keeps float64's precision.
+      Row rows[N];
+      PO_EACH(v) {
+        const i64 own = std::min(j + v, patch() - 1), middle = rows_[own].size() / 2;
+        const double distance = rows_[own].begin + middle - location_, shift = offset(own) * zoom;
+        rows[v] = {T(middle), T(distance), T(2 * (m * distance - shift)), T(2 * shift * zoom)};
+      }
+      for (i64 i = 0; i < pitch_; i += kLanes<T>) {
+        Vec<T> steps[N], u[N], g[N];
+        PO_EACH(v) {
+          steps[v] = lane_numbers<T>() + (T(i) - rows[v].middle);
+          // Lanes past a row's end are never read, but must stay in gaussian's range.
+          u[v] = -greater_of(-greater_of(T(2 * m) * steps[v] + rows[v].u, splat(-kLimit)), splat(-kLimit));
+        }
+        gaussian<N, T>(u, g);
+        for (int o = 0; o < count; ++o) {
+          PO_EACH(v) {
+            const Vec<T> value = weight(orders[o], rows[v], steps[v], u[v], g[v] * T(0.79788456080286535588));
+            store(weights + o * apart + (j + v) * pitch_ + i, value);
           }
         }
-        store(weights + j * pitch_ + i, weight);
       }
     }
   }
@@ -93,7 +83,26 @@ class Band {
   static constexpr double kSigmas = sizeof(T) == 4 ? 6.5 : 9.5;
   static constexpr T kLimit = 12;
 
+  struct Row {
+    T middle, distance, u;  // The middle pixel, its distance from `location`, and its u.
+    T pull;
+  };
+
   double offset(i64 j) const { return j - (patch() - 1) / 2.0; }
+
+  PO_INLINE Vec<T> weight(Order order, const Row& row, Vec<T> steps, Vec<T> u, Vec<T> g) const {
+    const bool zoomed_out = scale_ <= 1;
+    const T m = zoomed_out ? scale_ : 1, m_by_scale = zoomed_out, u_by_location = -2 * m;
+    if (order.location + order.scale == 0) return m * g;
+    const Vec<T> g1 = -u * g, g2 = (u * u - 1) * g;
+    if (order.scale == 0) return (m * u_by_location) * (order.location == 1 ? g1 : u_by_location * g2);
+    // m * du/dscale, in a form that cannot overflow.
+    const Vec<T> pull = zoomed_out ? u + row.pull : splat(row.pull);
+    if (order.location == 1) return u_by_location * (2 * m_by_scale * g1 + g2 * pull);
+    if (order.scale == 1) return m_by_scale * g + g1 * pull;
+    if (zoomed_out) return (steps + row.distance) * (4 * g1 + 2 * g2 * pull);
+    return pull * (g2 * pull - T(2 / scale_) * g1);
+  }
 
   double location_, scale_;
   std::vector<Range> rows_;

@@ -12,41 +12,6 @@ struct Rows {
   i64 pitch;
 };
 
-// Four sums hide the latency of a multiply-add.
-inline constexpr int kStrip = 4;
-
-// Calls body(column, vectors, count) for strips of up to kStrip vectors; `vectors` is a
-// compile-time constant, and the last vector has `count` lanes.
-template <class T, class Body>
-PO_INLINE void for_each_strip(i64 width, const Body& body) {
-  constexpr int lanes = kLanes<T>;
-  i64 column = 0;
-  for (; width - column > kStrip * lanes; column += kStrip * lanes) {
-    body(column, std::integral_constant<int, kStrip>{}, Whole{});
-  }
-  const int rest = width - column, count = (rest - 1) % lanes + 1;
-  switch ((rest - 1) / lanes) {
-    case 0:
-      return body(column, std::integral_constant<int, 1>{}, count);
-    case 1:
-      return body(column, std::integral_constant<int, 2>{}, count);
-    case 2:
-      return body(column, std::integral_constant<int, 3>{}, count);
-    default:
-      return body(column, std::integral_constant<int, 4>{}, count);
-  }
-}
-
-template <int N, class T, class Count>
-PO_INLINE Vec<T> load_strip(const T* row, int v, Count count) {
-  return v + 1 < N ? load(row + v * kLanes<T>) : load(row + v * kLanes<T>, count);
-}
-
-template <int N, class T, class Count>
-PO_INLINE void store_strip(T* row, int v, Vec<T> value, Count count) {
-  v + 1 < N ? store(row + v * kLanes<T>, value) : store(row + v * kLanes<T>, value, count);
-}
-
 // patch[j] = sum over i of w[j, i] * image[i]
 template <class T>
 void gather(const Band<T>& band, const T* weights, Rows<const T> image, Rows<T> patch, i64 width) {
@@ -58,10 +23,10 @@ void gather(const Band<T>& band, const T* weights, Rows<const T> image, Rows<T> 
       Vec<T> sums[N] = {};
       for (i64 i = row.begin; i < row.end; ++i, ++w) {
         const T* from = image.data + i * image.pitch + column;
-        PO_UNROLL for (int v = 0; v < N; ++v) sums[v] += *w * load_strip<N>(from, v, count);
+        PO_EACH(v) sums[v] += *w * load_strip<N>(from, v, count);
       }
       T* to = patch.data + j * patch.pitch + column;
-      PO_UNROLL for (int v = 0; v < N; ++v) store_strip<N>(to, v, sums[v], count);
+      PO_EACH(v) store_strip<N>(to, v, sums[v], count);
     }
   });
 }
@@ -79,10 +44,10 @@ void spread(const Band<T>& band, const T* weights, Rows<T> image, Rows<const T> 
       for (i64 j = first; j < last; ++j) {
         const T w = weights[j * band.pitch() + i - band.row(j).begin];
         const T* from = patch.data + j * patch.pitch + column;
-        PO_UNROLL for (int v = 0; v < N; ++v) sums[v] += w * load_strip<N>(from, v, count);
+        PO_EACH(v) sums[v] += w * load_strip<N>(from, v, count);
       }
       T* to = image.data + i * image.pitch + column;
-      PO_UNROLL for (int v = 0; v < N; ++v) store_strip<N>(to, v, sums[v], count);
+      PO_EACH(v) store_strip<N>(to, v, sums[v], count);
     }
   });
 }
@@ -98,12 +63,12 @@ void correlate(const Band<T>& band, const T* const* weights, Rows<const T> image
       const Range row = band.row(j);
       Vec<T> sums[Sets][N] = {};
       for (i64 i = row.begin, at = j * band.pitch(); i < row.end; ++i, ++at) {
-        PO_UNROLL for (int v = 0; v < N; ++v) {
+        PO_EACH(v) {
           const Vec<T> pixels = load_strip<N>(image.data + i * image.pitch + column, v, count);
           PO_UNROLL for (int s = 0; s < Sets; ++s) sums[s][v] += weights[s][at] * pixels;
         }
       }
-      PO_UNROLL for (int v = 0; v < N; ++v) {
+      PO_EACH(v) {
         const Vec<T> upstream = load_strip<N>(patch.data + j * patch.pitch + column, v, count);
         PO_UNROLL for (int s = 0; s < Sets; ++s) strip[s] += sums[s][v] * upstream;
       }
