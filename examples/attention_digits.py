@@ -92,7 +92,9 @@ def adam(loss: Tensor, parameters: list[Tensor], rate: Tensor) -> dict[Tensor, T
     count = pytensor.shared(np.float32(1))
     updates = {count: count + 1}
     for parameter, gradient in zip(parameters, pytensor.grad(loss, parameters), strict=True):
-        mean, square = (pytensor.shared(0 * parameter.get_value(), shape=parameter.type.shape) for _ in range(2))
+        mean, square = (
+            pytensor.shared(0 * parameter.get_value(), shape=parameter.type.shape) for _ in range(2)
+        )
         updates[mean] = beta1 * mean + (1 - beta1) * gradient
         updates[square] = beta2 * square + (1 - beta2) * gradient**2
         spread = pt.sqrt(updates[square] / (1 - beta2**count)) + epsilon
@@ -150,7 +152,7 @@ def draw(path: Path, images: np.ndarray, labels: np.ndarray, seen: list[np.ndarr
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a network that learns where to look.")
-    parser.add_argument("--steps", type=int, default=12000, help="training steps per network")
+    parser.add_argument("--steps", type=int, default=8000, help="training steps per network")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches")
     parser.add_argument("--picture", type=Path, default=Path("glimpses.png"), help="where to draw")
     options = parser.parse_args()

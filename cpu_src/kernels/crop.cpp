@@ -28,7 +28,6 @@ struct Options {
         windowed(call.integers[1]),
         patch(call.integers + 2),
         extra(patch + rank) {}
-  
 
   int rank;
   bool windowed;
@@ -325,7 +324,8 @@ void run_typed(const po_call& call) {
       call, pass == Pass::kImageGrad ? 0 : call.n_inputs - (pass == Pass::kGeometryGrad));
   const int sets = call.n_outputs;
   Order orders[kMostRank] = {{0, 0}, {options.extra[0], !options.extra[0]}, {0, 1}};
-  for (int d = 0; pass != Pass::kGeometryGrad && d < rank; ++d) orders[d] = {options.extra[2 * d], options.extra[2 * d + 1]};
+  for (int d = 0; pass != Pass::kGeometryGrad && d < rank; ++d)
+    orders[d] = {options.extra[2 * d], options.extra[2 * d + 1]};
   std::vector<double> totals(pass == Pass::kGeometryGrad ? batch * parts * rank * sets : 0);
 
   const double per_channel = 20.0 * patch + (pass == Pass::kImageGrad ? plane / 4 : 0);
@@ -360,7 +360,8 @@ void run_typed(const po_call& call) {
         T* y = output_data<T>(call, 0) + index * patch;
         seen ? chain.crop(data, strides, count, y) : void(std::fill_n(y, count * patch, blank));
       } else if (seen && sets == 2) {
-        chain.template add_geometry_gradient<2>(data, strides, dy.get() + index * patch, count, own_totals);
+        chain.template add_geometry_gradient<2>(data, strides, dy.get() + index * patch, count,
+                                                own_totals);
       } else if (seen) {
         chain.template add_geometry_gradient<1>(data, strides, dy.get() + index * patch, count,
                                                 own_totals);

@@ -94,7 +94,8 @@ struct Normaliser {
 
   // s**-beta and 1 / s for a strip of columns.
   template <int N, class Count>
-  PO_INLINE void factors(const T* x, i64 pitch, Range rows, Count count, Vec<T>* factor, Vec<T>* reciprocal) const {
+  PO_INLINE void factors(const T* x, i64 pitch, Range rows, Count count, Vec<T>* factor,
+                         Vec<T>* reciprocal) const {
     Vec<T> base[N] = {};
     for (i64 j = rows.begin; j < rows.end; ++j) {
       PO_EACH(v) {
@@ -123,7 +124,9 @@ void normalise(const ChannelWindow window, const Normaliser<T> n, const Block<T>
       prefetch_strip<N>(block.output + row + ahead + i);
       Vec<T> factor[N], unused[N];
       n.template factors<N>(x + i, block.pitch, rows, count, factor, unused);
-      PO_EACH(v) store_strip<N>(block.output + row + i, v, load_strip<N>(x + row + i, v, count) * factor[v], count);
+      PO_EACH(v)
+      store_strip<N>(block.output + row + i, v, load_strip<N>(x + row + i, v, count) * factor[v],
+                     count);
     });
   }
 }
@@ -156,7 +159,8 @@ void normalise_grad(const ChannelWindow window, const Normaliser<T> n, const Blo
         PO_EACH(v) {
           const Vec<T> direct = load_strip<N>(dy + row + i, v, count) * factor[v];
           store_strip<N>(dx + row + i, v, direct, count);
-          store(share + i + v * kLanes<T>, direct * (load_strip<N>(x + row + i, v, count) * reciprocal[v]));
+          store(share + i + v * kLanes<T>,
+                direct * (load_strip<N>(x + row + i, v, count) * reciprocal[v]));
         }
       });
     }
@@ -172,7 +176,8 @@ void normalise_grad(const ChannelWindow window, const Normaliser<T> n, const Blo
       }
       PO_EACH(v) {
         const Vec<T> scaled = coefficient * load_strip<N>(x + row + i, v, count);
-        store_strip<N>(dx + row + i, v, load_strip<N>(dx + row + i, v, count) + scaled * sum[v], count);
+        store_strip<N>(dx + row + i, v, load_strip<N>(dx + row + i, v, count) + scaled * sum[v],
+                       count);
       }
     });
   }

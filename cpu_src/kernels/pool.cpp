@@ -42,7 +42,8 @@ Validated validate(const po_call& call, const Shape& x) {
 void require_positions(const po_call& call, const Validated& valid) {
   const po_tensor& positions = call.inputs[1];
   const bool taps = positions.dtype == kDtype<std::uint8_t>;
-  require_type(positions, "the maxima's positions", taps ? positions.dtype : kDtype<i64>, valid.y.rank());
+  require_type(positions, "the maxima's positions", taps ? positions.dtype : kDtype<i64>,
+               valid.y.rank());
   require_shape(positions, "the maxima's positions", valid.y);
 }
 
@@ -83,10 +84,13 @@ Positions positions_in(const po_tensor& tensor, const void* data) {
 
 void run_maximum(const po_call& call) {
   const Problem problem = validate_forward(call).problem;
-  const Positions positions = call.n_outputs > 1 ? positions_in(call.outputs[1], call.outputs[1].data) : Positions{};
+  const Positions positions =
+      call.n_outputs > 1 ? positions_in(call.outputs[1], call.outputs[1].data) : Positions{};
   const i64 dtype = call.inputs[0].dtype / 256 == 'b' ? kDtype<std::uint8_t> : call.inputs[0].dtype;
-#define PO_RUN_IF(T) \
-  if (dtype == kDtype<T>) return maximum(problem, Contiguous<T>(call.inputs[0]).get(), output_data<T>(call, 0), positions);
+#define PO_RUN_IF(T)                                                                      \
+  if (dtype == kDtype<T>)                                                                 \
+    return maximum(problem, Contiguous<T>(call.inputs[0]).get(), output_data<T>(call, 0), \
+                   positions);
   PO_FOR_EACH_TYPE(PO_RUN_IF)
   fail(PO_TYPE_ERROR, "x must hold integers, float32 or float64");
 }
@@ -105,24 +109,34 @@ template <class Body>
 void with_positions(const po_call& call, const Body& body) {
   const po_tensor& tensor = call.inputs[1];
   const auto run = [&](const auto& positions) {
-    with_floats(call, [&](auto* from, auto* to) { body(positions_in(tensor, positions.get()), from, to); });
+    with_floats(
+        call, [&](auto* from, auto* to) { body(positions_in(tensor, positions.get()), from, to); });
   };
-  tensor.dtype == kDtype<i64> ? run(Contiguous<i64>(tensor)) : run(Contiguous<std::uint8_t>(tensor));
+  tensor.dtype == kDtype<i64> ? run(Contiguous<i64>(tensor))
+                              : run(Contiguous<std::uint8_t>(tensor));
 }
 
 const Registration kernels[] = {
     {"max_pool", infer_forward, run_maximum},
-    {"max_pool_grad", infer_gradient, [](auto& call) {
-       with_positions(call, [&](auto... arrays) { scatter(validate_gradient(call).problem, arrays...); });
+    {"max_pool_grad", infer_gradient,
+     [](auto& call) {
+       with_positions(call,
+                      [&](auto... arrays) { scatter(validate_gradient(call).problem, arrays...); });
      }},
-    {"max_pool_select", infer_forward, [](auto& call) {
-       with_positions(call, [&](auto... arrays) { gather(validate_forward(call).problem, arrays...); });
+    {"max_pool_select", infer_forward,
+     [](auto& call) {
+       with_positions(call,
+                      [&](auto... arrays) { gather(validate_forward(call).problem, arrays...); });
      }},
-    {"avg_pool", infer_forward, [](auto& call) {
-       with_floats(call, [&](auto... arrays) { average(validate_forward(call).problem, arrays...); });
+    {"avg_pool", infer_forward,
+     [](auto& call) {
+       with_floats(call,
+                   [&](auto... arrays) { average(validate_forward(call).problem, arrays...); });
      }},
-    {"avg_pool_grad", infer_gradient, [](auto& call) {
-       with_floats(call, [&](auto... arrays) { average_grad(validate_gradient(call).problem, arrays...); });
+    {"avg_pool_grad", infer_gradient,
+     [](auto& call) {
+       with_floats(
+           call, [&](auto... arrays) { average_grad(validate_gradient(call).problem, arrays...); });
      }},
 };
 

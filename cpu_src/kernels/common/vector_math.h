@@ -40,7 +40,8 @@ PO_INLINE void exp2(const Vec<T>* rounded, Vec<T>* x) {
   }();
   using Bits = Vec<std::make_unsigned_t<Int<T>>>;
   polynomial<N>(x, coefficients);
-  PO_EACH(v) x[v] = bit_cast<Vec<T>>(bit_cast<Bits>(x[v]) + (bit_cast<Bits>(rounded[v]) << kMantissaBits<T>));
+  PO_EACH(v)
+  x[v] = bit_cast<Vec<T>>(bit_cast<Bits>(x[v]) + (bit_cast<Bits>(rounded[v]) << kMantissaBits<T>));
 }
 
 }  // namespace series
@@ -123,7 +124,8 @@ class Power {
     // base = 2**e * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh(z).
     Vec<T> e[N], z[N], rounded[N];
     PO_EACH(v) {
-      const Bits bits = bit_cast<Bits>(base[v]), above = bits - bit_cast<Bits>(splat(T(0.7071067811865476)));
+      const Bits bits = bit_cast<Bits>(base[v]),
+                 above = bits - bit_cast<Bits>(splat(T(0.7071067811865476)));
       const Bits binade = bit_cast<Bits>(bit_cast<Vec<Int<T>>>(above) >> shift);
       const Vec<T> m = bit_cast<Vec<T>>(bits - (binade << shift));
       e[v] = bit_cast<Vec<T>>(binade + bit_cast<Bits>(splat(rounder))) - rounder;

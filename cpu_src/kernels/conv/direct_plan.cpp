@@ -208,8 +208,8 @@ void Plan::plan_axes() {
     const WindowAxis& axis = window[d];
     AxisPlan& plan = axes[d];
     const i64 phases = std::min(plan.target_step, axis.kernel);
-    plan.by_tap = needs_by_tap(d) || (!(lanes == Lanes::kBands && band_axis == d + 1) && axis.kernel > 1 &&
-                                      steps / axis.kernel >= kLeastSteps &&
+    plan.by_tap = needs_by_tap(d) || (!(lanes == Lanes::kBands && band_axis == d + 1) &&
+                                      axis.kernel > 1 && steps / axis.kernel >= kLeastSteps &&
                                       padding_share(axis, transposed) >= kPaddingWorthSkipping);
     if (plan.by_tap) {
       plan.segments = segments_by_tap(axis, transposed);

@@ -25,13 +25,16 @@ class Band {
     // Clamped as doubles, since a tiny scale puts the ends beyond any integer. They are then
     // not negative, so truncation rounds down.
     const double first = window.begin, last = window.end;
-    const auto above = [&](double i) { return static_cast<i64>(greater_of(i + 1 < last ? i + 1 : last, first)); };
+    const auto above = [&](double i) {
+      return static_cast<i64>(greater_of(i + 1 < last ? i + 1 : last, first));
+    };
     const double step = 1 / greater_of(scale, std::numeric_limits<double>::min());
     // kSigmas in patch pixels when zoomed out, where it could overflow in the image's.
     const double inner = scale <= 1 ? kSigmas / 2 : 0, outer = kSigmas / 2 - inner;
     i64 widest = 0;
     for (i64 j = 0; j < patch; ++j) {
-      rows_[j] = {above(location + ((offset(j) - inner) * step - outer)), above(location + ((offset(j) + inner) * step + outer))};
+      rows_[j] = {above(location + ((offset(j) - inner) * step - outer)),
+                  above(location + ((offset(j) + inner) * step + outer))};
       widest = std::max(widest, rows_[j].size());
     }
     reach_ = {rows_.front().begin, rows_.back().end};
@@ -65,12 +68,14 @@ class Band {
         PO_EACH(v) {
           steps[v] = lane_numbers<T>() + (T(i) - rows[v].middle);
           // Lanes past a row's end are never read, but must stay in gaussian's range.
-          u[v] = -greater_of(-greater_of(T(2 * m) * steps[v] + rows[v].u, splat(-kLimit)), splat(-kLimit));
+          u[v] = -greater_of(-greater_of(T(2 * m) * steps[v] + rows[v].u, splat(-kLimit)),
+                             splat(-kLimit));
         }
         gaussian<N, T>(u, g);
         for (int o = 0; o < count; ++o) {
           PO_EACH(v) {
-            const Vec<T> value = weight(orders[o], rows[v], steps[v], u[v], g[v] * T(0.79788456080286535588));
+            const Vec<T> value =
+                weight(orders[o], rows[v], steps[v], u[v], g[v] * T(0.79788456080286535588));
             store(weights + o * apart + (j + v) * pitch_ + i, value);
           }
         }
@@ -95,7 +100,8 @@ class Band {
     const T m = zoomed_out ? scale_ : 1, m_by_scale = zoomed_out, u_by_location = -2 * m;
     if (order.location + order.scale == 0) return m * g;
     const Vec<T> g1 = -u * g, g2 = (u * u - 1) * g;
-    if (order.scale == 0) return (m * u_by_location) * (order.location == 1 ? g1 : u_by_location * g2);
+    if (order.scale == 0)
+      return (m * u_by_location) * (order.location == 1 ? g1 : u_by_location * g2);
     // m * du/dscale, in a form that cannot overflow.
     const Vec<T> pull = zoomed_out ? u + row.pull : splat(row.pull);
     if (order.location == 1) return u_by_location * (2 * m_by_scale * g1 + g2 * pull);

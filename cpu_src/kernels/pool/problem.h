@@ -10,15 +10,15 @@ namespace po::pool {
 using Box = std::array<Range, kSpatialAxes>;
 
 // Calls body({z, y, x}) in row-major order.
-  template <class Body>
-  PO_INLINE void for_each_in(const Box& box, const Body& body) {
-    i64 at[kSpatialAxes];
-    for (at[0] = box[0].begin; at[0] < box[0].end; ++at[0]) {
-      for (at[1] = box[1].begin; at[1] < box[1].end; ++at[1]) {
-        for (at[2] = box[2].begin; at[2] < box[2].end; ++at[2]) body(at);
-      }
+template <class Body>
+PO_INLINE void for_each_in(const Box& box, const Body& body) {
+  i64 at[kSpatialAxes];
+  for (at[0] = box[0].begin; at[0] < box[0].end; ++at[0]) {
+    for (at[1] = box[1].begin; at[1] < box[1].end; ++at[1]) {
+      for (at[2] = box[2].begin; at[2] < box[2].end; ++at[2]) body(at);
     }
   }
+}
 
 struct Problem {
   i64 batch, channels;

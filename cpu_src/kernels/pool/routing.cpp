@@ -17,7 +17,9 @@ constexpr i64 kTaskElements = 8 << 10;
 class Router {
  public:
   Router(const Problem& problem, Positions positions)
-      : problem_(problem), positions_(positions), in_(problem, &WindowAxis::in),
+      : problem_(problem),
+        positions_(positions),
+        in_(problem, &WindowAxis::in),
         out_(problem, &WindowAxis::out) {
     const Window& w = problem.window;
     while (d_ + 1 < kSpatialAxes && w[d_].in == 1 && w[d_].out == 1 && w[d_].before == 0) ++d_;
@@ -37,10 +39,12 @@ class Router {
                                      [](auto& axis) { return axis.span() > axis.stride; });
     for_each_task([&](i64 sample, Range planes, i64 band) {
       const Range rows = piece(band, rows_, axis().in);
-      const size_t first = rows.begin * in_.strides[d_ + 1], size = rows.size() * in_.strides[d_ + 1];
+      const size_t first = rows.begin * in_.strides[d_ + 1],
+                   size = rows.size() * in_.strides[d_ + 1];
       // A task has several planes only if it has all their rows, so this is one stretch.
       const size_t cleared = problem_.channels_last || bands_ > 1 ? size : size * planes.size();
-      std::memset(dx + sample * in_.strides[0] + planes.begin * in_.plane + first, 0, cleared * sizeof(T));
+      std::memset(dx + sample * in_.strides[0] + planes.begin * in_.plane + first, 0,
+                  cleared * sizeof(T));
       const Range outputs = axis().outputs_of(rows) & Range{0, axis().out};
       const auto add = [=](i64 o, i64 plane, size_t offset) {
         if (offset - first < size) dx[plane + offset] += dy[o];
@@ -89,8 +93,9 @@ class Router {
     const i64 blocks = ceil_div(problem_.planes(), planes_);
     parallel_for(problem_.samples() * blocks * bands_,
                  threads_for(per_plane * problem_.batch * problem_.channels), [&](i64 task, int) {
-      body(task / bands_ / blocks, piece(task / bands_ % blocks, planes_, problem_.planes()), task % bands_);
-    });
+                   body(task / bands_ / blocks,
+                        piece(task / bands_ % blocks, planes_, problem_.planes()), task % bands_);
+                 });
   }
 
   // Calls body(output, start of its plane, offset of its maximum in that plane).
@@ -99,13 +104,16 @@ class Router {
     const std::uint8_t* taps = positions_.taps;
     if (!taps) {
       const i64 *indices = positions_.indices, pitch = in_.strides[3];
-      return walk(sample, planes, rows, [=](i64 o, i64 plane, i64) { body(o, plane, size_t(indices[o]) * pitch); });
+      return walk(sample, planes, rows,
+                  [=](i64 o, i64 plane, i64) { body(o, plane, size_t(indices[o]) * pitch); });
     }
     for (i64 row = rows.begin; row < rows.end; row += listed_rows_) {
       const size_t shift = size_t(row * axis().stride) * in_.strides[d_ + 1];
       const size_t *starts = starts_.data(), *offsets = taps_;
       walk(sample, planes, rows & Range{row, row + listed_rows_},
-           [=](i64 o, i64 plane, i64 window) { body(o, plane, shift + starts[window] + offsets[taps[o]]); });
+           [=](i64 o, i64 plane, i64 window) {
+             body(o, plane, shift + starts[window] + offsets[taps[o]]);
+           });
     }
   }
 
@@ -129,7 +137,8 @@ class Router {
         body(first + (p + 1) * out_plane + i, (p + 1) * in_plane, i);
       }
     }
-    for (i64 i = 0; p < planes.end && i < windows; ++i) body(first + p * out_plane + i, p * in_plane, i);
+    for (i64 i = 0; p < planes.end && i < windows; ++i)
+      body(first + p * out_plane + i, p * in_plane, i);
   }
 
   const Problem& problem_;

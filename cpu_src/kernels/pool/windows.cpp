@@ -66,7 +66,8 @@ struct Windows {
 
 // The first tap with the greatest value, where NaN is greatest of all.
 template <int N, bool kLabelled, bool kMayBeNan, class V, class Labels, class Label>
-PO_INLINE void find_maxima(const Windows<Label>& windows, i64 first, const V* x, V* y, Labels* found) {
+PO_INLINE void find_maxima(const Windows<Label>& windows, i64 first, const V* x, V* y,
+                           Labels* found) {
   const auto* places = &windows.places[first];
   const V* corner[N];
   V best[N];
@@ -97,7 +98,8 @@ PO_INLINE void find_maxima(const Windows<Label>& windows, i64 first, const V* x,
 // Pairwise above a few taps, so that a global average keeps its precision.
 template <class V>
 V sum_taps(const V* x, const i64* taps, i64 count) {
-  if (count > 32) return sum_taps(x, taps, count / 2) + sum_taps(x, taps + count / 2, count - count / 2);
+  if (count > 32)
+    return sum_taps(x, taps, count / 2) + sum_taps(x, taps + count / 2, count - count / 2);
   V sum = x[taps[0]];
   for (i64 t = 1; t < count; ++t) sum += x[taps[t]];
   return sum;
@@ -118,8 +120,12 @@ class Worker {
 
  public:
   Worker(const Problem& problem, const Arrays<T>& arrays, i64 most_inputs, i64 most_outputs)
-      : problem_(problem), arrays_(arrays), in_(problem, &WindowAxis::in),
-        out_(problem, &WindowAxis::out), x_(most_inputs), y_(most_outputs),
+      : problem_(problem),
+        arrays_(arrays),
+        in_(problem, &WindowAxis::in),
+        out_(problem, &WindowAxis::out),
+        x_(most_inputs),
+        y_(most_outputs),
         labelled_(arrays.positions.taps || arrays.positions.indices),
         labels_(labelled_ ? 2 * most_outputs : 0) {}
 
@@ -164,7 +170,8 @@ class Worker {
       const bool gradient = pass == Pass::kAverageGrad;
       outputs_[d] = gradient ? axis.outputs_of(own[d]) & Range{0, axis.out} : own[d];
       Range& inputs = inputs_[d] = axis.inputs_of(outputs_[d]) & Range{0, axis.in};
-      if (gradient) inputs = {std::min(inputs.begin, own[d].begin), std::max(inputs.end, own[d].end)};
+      if (gradient)
+        inputs = {std::min(inputs.begin, own[d].begin), std::max(inputs.end, own[d].end)};
       // Whole rows copy faster, being contiguous with the next.
       if (own[d].size() == axis.out && !gradient) inputs = {0, axis.in};
       find_runs(runs_[d], axis, outputs_[d], problem_.count_padding);
@@ -177,16 +184,22 @@ class Worker {
     // Idle lanes would otherwise hold stray denormals or NaNs, which are slow.
     if (lanes_ < Lanes) std::memset(tile, 0, to[0] * sizeof(T));
     copy_strided(reinterpret_cast<T*>(tile), array + offset_of(box, from),
-                 {{box[0].size(), to[1], from[1]}, {box[1].size(), to[2], from[2]},
-                  {box[2].size(), to[3], from[3]}, {lanes_, 1, layout.plane}});
+                 {{box[0].size(), to[1], from[1]},
+                  {box[1].size(), to[2], from[2]},
+                  {box[2].size(), to[3], from[3]},
+                  {lanes_, 1, layout.plane}});
   }
 
-  void unstage(T* array, const Layout& layout, const Box& box, const V* tile, const Box& staged) const {
+  void unstage(T* array, const Layout& layout, const Box& box, const V* tile,
+               const Box& staged) const {
     const Extent from = strides_of(staged, Lanes), &to = layout.strides;
-    const T* first = reinterpret_cast<const T*>(tile) + offset_of(box, from) - offset_of(staged, from);
+    const T* first =
+        reinterpret_cast<const T*>(tile) + offset_of(box, from) - offset_of(staged, from);
     copy_strided(array + offset_of(box, to), first,
-                 {{box[0].size(), to[1], from[1]}, {box[1].size(), to[2], from[2]},
-                  {box[2].size(), to[3], from[3]}, {lanes_, layout.plane, 1}});
+                 {{box[0].size(), to[1], from[1]},
+                  {box[1].size(), to[2], from[2]},
+                  {box[2].size(), to[3], from[3]},
+                  {lanes_, layout.plane, 1}});
   }
 
   // Narrows the labels to bytes, in rows along whichever axis the output has contiguous.
@@ -212,7 +225,8 @@ class Worker {
         std::uint8_t* row = taps + z * to[1] + y * to[2];
         const i64 at = z * from[1] + y * from[2];
         if (problem_.channels_last) {
-          for (i64 x = 0; x < width; ++x) narrow(row + x * to[3], labels + (at + x) * Lanes, lanes_);
+          for (i64 x = 0; x < width; ++x)
+            narrow(row + x * to[3], labels + (at + x) * Lanes, lanes_);
         } else {
           for (i64 lane = 0; lane < lanes_; ++lane) {
             narrow(row + lane * out_.plane, labels + lane * from[0] + at, width);
@@ -262,9 +276,11 @@ class Worker {
     });
     for_each_in({runs[0].taps, runs[1].taps, runs[2].taps}, [&](const i64* t) {
       i64 offset = 0;
-      for (int d = 0; d < kSpatialAxes; ++d) offset += (t[d] - runs[d].taps.begin) * w[d].dilation * in[d + 1];
+      for (int d = 0; d < kSpatialAxes; ++d)
+        offset += (t[d] - runs[d].taps.begin) * w[d].dilation * in[d + 1];
       const bool numbered = arrays_.positions.taps;
-      windows.labels.push_back(numbered ? (t[0] * w[1].kernel + t[1]) * w[2].kernel + t[2] : windows.taps.size());
+      windows.labels.push_back(numbered ? (t[0] * w[1].kernel + t[1]) * w[2].kernel + t[2]
+                                        : windows.taps.size());
       windows.taps.push_back(offset);
     });
     return windows;
@@ -283,7 +299,8 @@ class Worker {
       const T divisor = static_cast<double>(runs[0].divisor) * runs[1].divisor * runs[2].divisor;
       for (const auto& place : windows.places) {
         if constexpr (pass == Pass::kAverage) {
-          y[place.output] = sum_taps(x + place.input, windows.taps.data(), windows.taps.size()) / divisor;
+          y[place.output] =
+              sum_taps(x + place.input, windows.taps.data(), windows.taps.size()) / divisor;
         } else {
           const V share = y[place.output] / divisor;
           for (const i64 tap : windows.taps) x[place.input + tap] += share;
@@ -299,24 +316,30 @@ class Worker {
     for (; i + kAbreast <= count; i += kAbreast) {
       find_maxima<kAbreast, kLabelled, kMayBeNan>(windows, i, x_.get(), y_.get(), labels_.get());
     }
-    for (; i < count; ++i) find_maxima<1, kLabelled, kMayBeNan>(windows, i, x_.get(), y_.get(), labels_.get());
+    for (; i < count; ++i)
+      find_maxima<1, kLabelled, kMayBeNan>(windows, i, x_.get(), y_.get(), labels_.get());
   }
 
   void write_indices(const std::array<Run, 3>& runs, const Windows<Label>& windows) {
     const Window& w = problem_.window;
     const auto index_of = [&](i64 z, i64 y, i64 x) { return (z * w[1].in + y) * w[2].in + x; };
     plane_taps_.clear();
-    for_each_in({Range{0, runs[0].taps.size()}, {0, runs[1].taps.size()}, {0, runs[2].taps.size()}}, [&](const i64* t) {
-      plane_taps_.push_back(index_of(t[0] * w[0].dilation, t[1] * w[1].dilation, t[2] * w[2].dilation));
-    });
+    for_each_in({Range{0, runs[0].taps.size()}, {0, runs[1].taps.size()}, {0, runs[2].taps.size()}},
+                [&](const i64* t) {
+                  plane_taps_.push_back(
+                      index_of(t[0] * w[0].dilation, t[1] * w[1].dilation, t[2] * w[2].dilation));
+                });
     const auto* place = windows.places.data();
     for_each_in({runs[0].outputs, runs[1].outputs, runs[2].outputs}, [&](const i64* o) {
-      const auto first = [&](int d) { return w[d].start(o[d]) + runs[d].taps.begin * w[d].dilation; };
+      const auto first = [&](int d) {
+        return w[d].start(o[d]) + runs[d].taps.begin * w[d].dilation;
+      };
       const i64 corner = index_of(first(0), first(1), first(2));
       i64* indices = arrays_.positions.indices + out_base_;
       for (int d = 0; d < kSpatialAxes; ++d) indices += o[d] * out_.strides[d + 1];
       const Label* labels = reinterpret_cast<const Label*>(labels_.get() + place++->output);
-      for (i64 lane = 0; lane < lanes_; ++lane) indices[lane * out_.plane] = corner + plane_taps_[labels[lane]];
+      for (i64 lane = 0; lane < lanes_; ++lane)
+        indices[lane * out_.plane] = corner + plane_taps_[labels[lane]];
     });
   }
 
@@ -337,7 +360,8 @@ class Worker {
 
 // How the tasks divide the outputs, or for the gradient the inputs.
 struct Tiles {
-  Tiles(const Window& window, bool gradient, i64 position_bytes) : window(window), gradient(gradient) {
+  Tiles(const Window& window, bool gradient, i64 position_bytes)
+      : window(window), gradient(gradient) {
     Extent halo{};
     for (int d = 0; d < kSpatialAxes; ++d) {
       const WindowAxis& axis = window[d];
@@ -365,7 +389,8 @@ struct Tiles {
   Extent inputs(Extent size) const {
     for (int d = 1; d < 4; ++d) {
       const WindowAxis& axis = window[d - 1];
-      const i64 reach = gradient ? size[d] + 2 * (axis.span() - 1) : axis.inputs_of({0, size[d]}).size();
+      const i64 reach =
+          gradient ? size[d] + 2 * (axis.span() - 1) : axis.inputs_of({0, size[d]}).size();
       size[d] = size[d] == whole[d] ? axis.in : std::min(axis.in, reach);
     }
     return size;
@@ -396,7 +421,8 @@ void run_tiles(const Problem& problem, const Arrays<T>& arrays, const Tiles& til
   // Tile by tile, so that a thread's lists of windows serve many planes.
   parallel_for(tasks, threads, [&](i64 task, int thread) {
     workers.get(thread, problem, arrays, most_inputs, most_outputs)
-        .run(task % stacks / blocks, piece(task % blocks, Lanes, problem.planes()), tiles.box(task / stacks));
+        .run(task % stacks / blocks, piece(task % blocks, Lanes, problem.planes()),
+             tiles.box(task / stacks));
   });
 }
 

@@ -1,0 +1,66 @@
+"""The demo's training step, and the same network and optimiser in PyTorch."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from contenders import dense_crop, flushed_denormals
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import attention_digits as demo
+import cluttered_digits
+
+# Small, so that both networks stay where they started, and keep doing the same work.
+RATE = 1e-6
+
+
+def torch_step(
+    start: list[np.ndarray], images: np.ndarray, labels: np.ndarray, layout: torch.memory_format
+) -> Callable[[], float]:
+    def tensor(value: np.ndarray) -> torch.Tensor:
+        copy = torch.tensor(value)
+        return copy.contiguous(memory_format=layout) if value.ndim == 4 else copy
+
+    parameters = [tensor(value).requires_grad_() for value in start]
+    x, answers, centres = tensor(images), tensor(labels), tensor(demo.CELL_CENTRES)
+    optimiser = torch.optim.Adam(parameters, RATE, fused=True)
+
+    def step() -> float:
+        remaining = iter(parameters)
+
+        def convolve(x: torch.Tensor, **options: int) -> torch.Tensor:
+            return F.conv2d(x, next(remaining), next(remaining), **options)
+
+        with flushed_denormals():
+            h = convolve(x, stride=2, padding=2).relu()
+            h = convolve(F.max_pool2d(h, 2), padding=1).relu()
+            location = convolve(h, padding=2).flatten(1).softmax(1) @ centres
+            scale = next(remaining).exp().expand_as(location)
+            h = convolve(dense_crop(torch, x, location, scale, (demo.GLIMPSE,) * 2), padding=1)
+            h = F.max_pool2d(F.local_response_norm(h.relu(), 5, alpha=0.1), 2)
+            h = F.max_pool2d(convolve(h, padding=1), 2).relu()
+            loss = F.cross_entropy(convolve(convolve(h).relu()).flatten(1), answers)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        return loss.item()
+
+    return step
+
+
+def steps() -> dict[str, Callable[[], float]]:
+    network = demo.Network(np.random.default_rng(0), attend=True)
+    images, labels = cluttered_digits.load()[0].sample(network.rng, demo.BATCH)
+    start = [parameter.get_value() for parameter in network.parameters]
+    compiled = demo.compile_step(network)
+    contenders = {
+        "ours": lambda: float(compiled(images, labels, np.float32(RATE))),
+        "torch": torch_step(start, images, labels, torch.contiguous_format),
+        "torch-cl": torch_step(start, images, labels, torch.channels_last),
+    }
+    losses = [[step() for _ in range(3)] for step in contenders.values()]
+    np.testing.assert_allclose(losses[1:], [losses[0]] * 2, rtol=1e-4)
+    return contenders

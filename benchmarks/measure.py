@@ -1,0 +1,69 @@
+"""Timing that is fair on a shared machine, and that machine's limits."""
+
+import os
+import platform
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROUNDS = 7
+# A contender's turn lasts at least this long, in seconds.
+TURN = 0.04
+
+
+def _turn(function: Callable[[], Any]) -> float:
+    # The last contender's threads spin for a while; then the first call wakes this one's.
+    time.sleep(0.01)
+    function()
+    times, end = [], time.perf_counter() + TURN
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def interleaved(
+    functions: dict[str, Callable[[], Any]], drop_slow: bool = False
+) -> dict[str, float]:
+    """Median seconds per call, with the contenders taking turns.
+
+    With `drop_slow`, a peer three times slower than another after two rounds stops there.
+    """
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    running = list(functions)
+    for done in range(1, ROUNDS + 1):
+        for name in running:
+            times[name].append(_turn(functions[name]))
+        if drop_slow and done == 2:
+            best = min(min(times[name]) for name in running if name != "ours")
+            running = [name for name in running if name == "ours" or min(times[name]) < 3 * best]
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+class Limits(NamedTuple):
+    flops: float  # In float32.
+    bandwidth: float
+
+
+def machine_limits() -> Limits:
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder, "limits"), Path(__file__).with_name("limits.cpp")
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
+        return Limits(*map(float, subprocess.check_output([program]).split()))
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
+    if "model name" not in fields:
+        return platform.machine()
+    return (
+        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    )

@@ -1,0 +1,103 @@
+"""The demo's step, how costs scale, compile time, and the overhead of a call."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import demo_step
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from measure import interleaved
+from our_pass import make_inputs, make_upstream, ours
+from workloads import STANDARD
+
+import pytensor_ops as po
+
+
+def in_fresh_process(*arguments: Any, **environment: str) -> float:
+    command = [sys.executable, Path(__file__).with_name("fresh_process.py"), *map(str, arguments)]
+    return float(subprocess.check_output(command, env=os.environ | environment))
+
+
+def report_demo() -> None:
+    times = interleaved(demo_step.steps())
+    cells = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in times.items())
+    ratio = min(times["torch"], times["torch-cl"]) / times["ours"]
+    print(f"- The demo's training step: {cells}; {ratio:.2f}x.")
+
+
+def report_crop() -> None:
+    x, location = pt.ftensor4(), pt.fmatrix()
+    scale = np.full((8, 2), 0.5, "float32")
+    crop = pytensor.function([x, location], po.attention_crop(x, location, scale, 32))
+    calls = {
+        str(size): partial(
+            crop, np.ones((8, 3, size, size), "float32"), np.full((8, 2), size / 2, "float32")
+        )
+        for size in (100, 500, 2500)
+    }
+    cells = ", ".join(f"{t * 1e6:.0f} us at {n}x{n}" for n, t in interleaved(calls).items())
+    print(f"- A forward 32x32 crop at scale 0.5, of 8 colour images: {cells}.")
+
+
+def report_batch() -> None:
+    for work in STANDARD:
+        if work.name not in ("resnet3x3", "pool3s2", "lrn1", "crop_photo"):
+            continue
+        batch, passes = work.shape[0], {}
+        for size in (batch, 10 * batch):
+            scaled = replace(work, shape=(size, *work.shape[1:]))
+            inputs = make_inputs(scaled, "float32")
+            passes[str(size)] = ours(scaled, inputs, make_upstream(scaled, inputs))
+        small, large = interleaved(passes).values()
+        po.release_memory()
+        memory = [in_fresh_process("pass_bytes", work.name, size) for size in passes]
+        print(
+            f"- {work.name} at ten times the batch: {large / small:.1f}x the time, "
+            f"{memory[1] / memory[0]:.1f}x the memory."
+        )
+
+
+def report_compilation() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"base_compiledir={folder}"
+        cold, warm = (in_fresh_process("compile_seconds", PYTENSOR_FLAGS=flags) for _ in range(2))
+    print(f"- Compiling a convolution pass: {cold:.1f} s on an empty cache, {warm:.1f} s after.")
+
+
+def report_overhead() -> None:
+    """The time that each further Op adds to a function, on data too small to matter."""
+    w, geometry = np.ones((2, 2, 3, 3)), np.ones((1, 2))
+    layers: dict[str, Callable[[Any], Any]] = {
+        "conv2d": lambda x: po.conv2d(x, w, padding=1),
+        "max_pool2d": lambda x: po.max_pool2d(x, 3, stride=1, padding=1),
+        "lrn": po.lrn,
+        "attention_crop": lambda x: po.attention_crop(x, geometry, geometry, 4),
+    }
+    x, value = pt.dtensor4(), np.ones((1, 2, 4, 4))
+    for mode in ("NUMBA", "CVM"):
+        cells = []
+        for name, layer in layers.items():
+            chain, times = [x], []
+            for _ in range(11):
+                chain.append(layer(chain[-1]))
+            for output in (chain[1], chain[11]):
+                call = partial(pytensor.function([x], output, mode=mode), value)
+                times.append(min(timeit.repeat(call, number=200, repeat=20)) / 200)
+            cells.append(f"{name} {(times[1] - times[0]) / 10 * 1e6:.1f} us")
+        print(f"- Added to a call under {mode}: {', '.join(cells)}.")
+
+
+def report() -> None:
+    print("\n### Properties\n")
+    for part in (report_demo, report_crop, report_batch, report_compilation, report_overhead):
+        part()
+        sys.stdout.flush()

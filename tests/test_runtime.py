@@ -1,0 +1,143 @@
+"""Threads, fork, memory, settings and Numba's cache."""
+
+import multiprocessing
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytensor
+import pytest
+from threadpoolctl import threadpool_limits
+
+import pytensor_ops as po
+from pytensor_ops._native import library
+from tests.backends import PERFORM, Backend, symbols
+from tests.processes import python, script
+
+# Large enough to be shared out, with each way of dividing the work.
+LARGE = {
+    "conv": (partial(po.conv2d, padding=1), (5, 70, 19, 20), (90, 70, 3, 3), (90,)),
+    "conv of one sample": (partial(po.conv2d, stride=2), (1, 24, 61, 50), (40, 24, 3, 3)),
+    "blur": (po.conv2d, (1, 1, 300, 200), (1, 1, 9, 9), (1,)),
+    "depthwise": (partial(po.conv2d, groups=20), (3, 20, 40, 40), (20, 1, 3, 3)),
+    "max_pool": (partial(po.max_pool2d, kernel_size=3, stride=1), (2, 9, 150, 150)),
+    "avg_pool": (partial(po.avg_pool2d, kernel_size=3, stride=2), (2, 9, 150, 150)),
+    "lrn": (partial(po.lrn, alpha=1), (1, 20, 71, 53)),
+    "crop": (partial(po.attention_crop, patch_shape=30), (3, 12, 50, 50), (3, 2), (3, 2)),
+}
+
+
+def large_pass(backend, name):
+    build, *shapes = LARGE[name]
+    rng = np.random.default_rng(0)
+    values = [rng.uniform(0.1, 1, shape).astype("float32") for shape in shapes]
+    upstream = rng.standard_normal(build(*values).type.shape, dtype="float32")
+    return partial(backend.compile_pass(build, values), *values, upstream)
+
+
+def bits(results):
+    return [result.tobytes() for result in results]
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_same_bits_on_any_number_of_threads(name):
+    run, seen = large_pass(PERFORM, name), []
+    for threads in (1, 2, 3, 16):
+        with threadpool_limits(threads, user_api="openmp"):
+            info = po.runtime_info()
+            assert info["threads"] == (threads if info["openmp"] else 1)
+            seen.append([bits(results) for results in PERFORM.calls(run)])
+    assert seen[1:] == seen[:-1]
+
+
+@pytest.mark.filterwarnings("ignore:This process.*is multi-threaded:DeprecationWarning")
+def test_fork_after_a_threaded_call(backend):
+    run = large_pass(backend, "conv")
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    with threadpool_limits(2, user_api="openmp"):
+        expected = bits(run())
+        child = context.Process(target=lambda: sender.send((bits(run()), po.runtime_info())))
+        child.start()
+        try:
+            assert receiver.poll(60), "the child hangs"
+            results, info = receiver.recv()
+        finally:
+            child.kill()
+            child.join()
+        assert results == expected == bits(run())
+        assert info["threads"] == 1
+
+
+def test_separate_functions_on_several_python_threads(backend):
+    runs = [large_pass(backend, name) for name in ("conv", "conv", "lrn")]
+    expected = [bits(run()) for run in runs]
+    with ThreadPoolExecutor(len(runs)) as pool:
+        results = list(pool.map(lambda run: [bits(run()) for _ in range(5)], runs))
+    assert results == [[one] * 5 for one in expected]
+
+
+def test_freed_outputs_are_reused_and_can_be_released():
+    inputs = symbols([x := np.ones((4, 8, 4096))])
+    function = Backend("numba").function(inputs, po.lrn(*inputs))
+    po.release_memory()
+    addresses = {function(x).ctypes.data for _ in range(20)}
+    assert len(addresses) == 1
+    assert x.nbytes <= po.release_memory() < 2 * x.nbytes
+
+
+def test_report_and_settings():
+    output = python("-m", "pytensor_ops", PYTENSOR_OPS_ISA="baseline", OMP_NUM_THREADS="3")
+    report = {k: v.strip() for k, v in (line.split(":", 1) for line in output.splitlines())}
+    assert report["pytensor_ops"] == po.__version__
+    assert report["pytensor"] == pytensor.__version__
+    assert report["python"] == platform.python_version()
+    assert report["isa"] == "baseline"
+    assert report["threads"] == ("3" if report["openmp"] == "True" else "1")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("PYTENSOR_OPS_ISA", "mmx"), ("PYTENSOR_OPS_POOL_MB", "1G")]
+)
+def test_bad_setting(name, value):
+    error = script("import pytensor_ops", status=1, **{name: value}).splitlines()[-1]
+    assert error.startswith(f"ValueError: {name} must be") and error.endswith(f"got {value!r}")
+
+
+def test_the_pool_can_be_turned_off():
+    source = """
+        import numpy as np, pytensor.tensor as pt, pytensor_ops as po
+        x = pt.tensor3()
+        po.lrn(x).eval({x: np.ones((4, 8, 4096))})
+        print(po.release_memory())
+    """
+    assert script(source, PYTENSOR_OPS_POOL_MB="0") == "0\n"
+
+
+def test_each_instruction_set_has_kernels_of_its_own():
+    # They sum in different orders, so equal bits would mean that switching does nothing.
+    results = {tuple(bits(results)) for results in PERFORM.calls(large_pass(PERFORM, "conv"))}
+    assert len(results) == len(library.available_isas())
+
+
+@pytest.mark.parametrize("first", ["pass", "import pytensor.link.numba.dispatch"])
+def test_numba_cache_is_used_in_either_import_order(tmp_path, first):
+    source = f"""
+        import sys, warnings
+        {first}
+        had_numba = "numba" in sys.modules
+        import numpy as np, pytensor, pytensor.tensor as pt, pytensor_ops as po
+        assert ("numba" in sys.modules) == had_numba
+        warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "PyTensor could not link to a BLAS")
+        x = pt.tensor3()
+        f = pytensor.function([x], po.max_pool1d(po.lrn(x, 1, alpha=1, beta=1), 2))
+        print(f(np.array([[[1.0, 2.0]]])).item(), len(f.vm.jit_fn.stats.cache_hits))
+        try:
+            f(np.ones((1, 1, 1)))
+        except ValueError as error:
+            print(str(error)[:31])
+    """
+    runs = [script(source, PYTENSOR_FLAGS=f"base_compiledir={tmp_path}") for _ in range(2)]
+    assert runs == [f"0.5 {hits}\nmax_pool1d: the kernel must fit\n" for hits in (0, 1)]
