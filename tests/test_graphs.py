@@ -63,7 +63,7 @@ def test_results_outlive_the_next_call(backend, family):
 def test_the_c_linker_reuses_a_fitting_buffer():
     x = pt.matrix()
     output = pytensor.Out(po.lrn(x), borrow=True)
-    function = pytensor.function([x], output, mode="CVM")
+    function = pytensor.function([x], output, mode=Mode(linker="cvm_nogc"))
     first = function(np.ones((2, 3)))
     assert function(np.zeros((2, 3))) is first and not first.any()
     assert function(np.ones((3, 2))).shape == (3, 2)
@@ -145,7 +145,8 @@ def test_promotion(x, w, floatX, expected):
 
 
 def test_shared_random_and_numpy_arguments():
-    noise = pt.random.uniform(2, 3, size=(1, 1, 6), rng=pytensor.shared(np.random.default_rng(0)))
+    rng = pytensor.shared(np.random.default_rng(0))
+    _, noise = pt.random.uniform(2, 3, size=(1, 1, 6), rng=rng, return_next_rng=True)
     w = pytensor.shared(np.ones((1, 1, 2)))
     y = po.conv1d(noise, w, [0.5], stride=np.int32(2), padding=np.array([0]), groups=np.array(1))
     drawn, result = pytensor.function([], [noise, y], mode=QUICK)()

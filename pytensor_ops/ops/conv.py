@@ -5,7 +5,7 @@ are its three derivatives, so the gradients of each are the other two.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import pytensor.tensor as pt
 from pytensor.tensor import TensorLike, TensorVariable
@@ -63,7 +63,7 @@ class ConvGradInput(ConvOp):
     """dy, w, the shape of x -> dx"""
 
     kernel = "conv_grad_input"
-    shape_input = 2
+    shape_input: ClassVar[int | None] = 2
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [(shapes[0][0], *shapes[2][1:])]
