@@ -2,21 +2,47 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find cpu_src pytensor_ops benchmarks -name '*.cpp' -o -name '*.h')
-BUILT_FROM := setup.py pyproject.toml $(filter-out benchmarks/%,$(NATIVE))
+NATIVE := $(shell find cpu_src cuda_src pytensor_ops benchmarks tests -path '*/_native/cuda_src' \
+  -prune -o \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
+BUILT_FROM := setup.py pyproject.toml $(filter-out benchmarks/% tests/%,$(NATIVE))
+# For the GPU check: the driver's CUDA, 12 or 13, and an environment of its own.
+CUDA ?= 13
+GPU_VENV ?= .venv-gpu
+# Prints the package's requirements with some extras. Installing '.[extra]' would compile it again.
+REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
-.PHONY: demo test bench lint format clean
+.PHONY: demo test bench gpu-wheels gpu-check lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.built $(VENV)/.extra-demo
 	$(BIN)/python examples/attention_digits.py $(ARGS)
 
-test: $(VENV)/.built $(VENV)/.extra-test
+test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 # These two variables would slow the peers' BLAS.
 bench: $(VENV)/.built $(VENV)/.extra-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/run.py $(ARGS)
+
+# With ONLY="pytensor ...", just those wheels and PyCUDA, for a machine that has the rest.
+gpu-wheels: | $(BIN)/pip
+	$(BIN)/python $(REQUIREMENTS) gpu-check cuda$(CUDA) > $(VENV)/.gpu-check.txt
+	$(BIN)/python pytensor_ops/cuda/build_pycuda.py --cuda $(CUDA) --wheel-dir wheelhouse
+	$(BIN)/pip wheel --quiet --wheel-dir wheelhouse \
+	  $(if $(ONLY),--no-deps $(ONLY),--requirement $(VENV)/.gpu-check.txt wheelhouse/pycuda-*.whl)
+
+# Offline. The environment also sees $(PYTHON)'s packages, which is where PyTorch comes from.
+gpu-check:
+	@test -d wheelhouse || { echo "Run 'make gpu-wheels' first, with a network."; exit 1; }
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
+	  > "$$($(GPU_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(PYTHON) $(REQUIREMENTS) gpu-check cuda$(CUDA) > $(GPU_VENV)/requirements.txt
+	$(GPU_VENV)/bin/python -m pip install --quiet --no-index --find-links wheelhouse pycuda \
+	  --requirement $(GPU_VENV)/requirements.txt
+	$(GPU_VENV)/bin/python -m pip install --quiet --no-index --no-deps --no-build-isolation -e .
+	$(GPU_VENV)/bin/python -m tests.gpu_check $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -30,7 +56,8 @@ format: $(VENV)/.extra-lint
 	$(BIN)/clang-format -i $(NATIVE)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info pytensor_ops/_native/*.so
+	rm -rf $(VENV) $(GPU_VENV) build dist *.egg-info pytensor_ops/_native/*.so \
+	  pytensor_ops/_native/cuda_src
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
@@ -42,9 +69,12 @@ $(VENV)/.built: $(BUILT_FROM) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-# Installing '.[extra]' would compile the kernels again.
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
-	  print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/python $(REQUIREMENTS) $* > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
+	@touch $@
+
+# For the simulated driver, which is of CUDA 13 and runs on Linux.
+$(VENV)/.pycuda: pytensor_ops/cuda/build_pycuda.py | $(VENV)/.extra-test
+	[ "$$(uname)" != Linux ] || $(BIN)/python $< --cuda 13
 	@touch $@

@@ -1,7 +1,11 @@
-"""Builds the native library: a core, and one set of kernels per instruction set."""
+"""Builds the native library: a core, and one set of CPU kernels per instruction set.
+
+The core holds the CUDA launchers. Their kernels ship as source, so building needs no CUDA.
+"""
 
 import os
 import platform
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +34,13 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     ISA_FLAGS["avx2"] = ["-mavx2", "-mfma"]
     ISA_FLAGS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
 
+if chosen := os.environ.get("PYTENSOR_OPS_BUILD_ISAS"):
+    if not set(chosen.split(",")) <= set(ISA_FLAGS):
+        sys.exit(f"PYTENSOR_OPS_BUILD_ISAS must list some of {list(ISA_FLAGS)}, got {chosen!r}")
+    ISA_FLAGS = {isa: ISA_FLAGS[isa] for isa in chosen.split(",")}
+# After ours, so that they win, which CXXFLAGS would not.
+EXTRA_FLAGS = os.environ.get("PYTENSOR_OPS_CXXFLAGS", "").split()
+
 CORE = "pytensor_ops._native.core"
 
 
@@ -37,19 +48,28 @@ def files(folder: str, pattern: str) -> list[str]:
     return sorted(path.as_posix() for path in Path(folder).rglob(pattern))
 
 
-def library(name: str, folder: str, flags: list[str]) -> Extension:
+def library(name: str, sources: list[str], flags: list[str], *folders: str) -> Extension:
+    headers = [header for folder in ("cpu_src", *folders) for header in files(folder, "*.h")]
     return Extension(
         name,
-        sources=files(folder, "*.cpp"),
-        depends=[*files("cpu_src", "*.h"), "pytensor_ops/_native/abi.h", "setup.py"],
-        include_dirs=["cpu_src", "cpu_src/kernels", "pytensor_ops/_native"],
-        extra_compile_args=FLAGS + flags,
+        sources=sources,
+        depends=[*headers, "pytensor_ops/_native/abi.h", "setup.py"],
+        include_dirs=["cpu_src", "cpu_src/kernels", "pytensor_ops/_native", *folders],
+        extra_compile_args=FLAGS + flags + EXTRA_FLAGS,
+        extra_link_args=[*EXTRA_FLAGS],
         language="c++",
     )
 
 
 class BuildLibraries(build_ext):
     """Compiles in parallel, keeping apart the objects that share a source file."""
+
+    def run(self) -> None:
+        super().run()
+        # Beside the launchers that were built against them.
+        shipped = Path(self.get_ext_fullpath(CORE)).with_name("cuda_src")
+        shutil.rmtree(shipped, ignore_errors=True)
+        shutil.copytree("cuda_src", shipped, ignore=shutil.ignore_patterns("*.cpp", "host"))
 
     def has_openmp(self) -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -85,6 +105,7 @@ class BuildLibraries(build_ext):
                 extension.extra_link_args.append("-fopenmp")
             else:
                 print("pytensor_ops: without OpenMP, kernels use one thread", file=sys.stderr)
+            extension.extra_link_args.append("-ldl")
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [pool.submit(self.compile_source, extension, str(s)) for s in extension.sources]
         self.compiler.link_shared_object(
@@ -95,11 +116,18 @@ class BuildLibraries(build_ext):
         )
 
 
+CORE_SOURCES = [
+    *files("cpu_src/core", "*.cpp"),
+    *files("cuda_src", "*.cpp"),
+    *(f"cpu_src/kernels/common/{name}.cpp" for name in ("copy", "shape", "window")),
+]
+
 setup(
     ext_modules=[
-        library(CORE, "cpu_src/core", []),
+        # Launchers only fill in structs, and build faster with less optimisation.
+        library(CORE, CORE_SOURCES, ["-O2"], "cuda_src"),
         *(
-            library(f"pytensor_ops._native.kernels_{isa}", "cpu_src/kernels", flags)
+            library(f"pytensor_ops._native.kernels_{isa}", files("cpu_src/kernels", "*.cpp"), flags)
             for isa, flags in ISA_FLAGS.items()
         ),
     ],

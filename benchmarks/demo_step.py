@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from contenders import dense_crop, flushed_denormals
+from torch_pass import dense_crop, flushed_denormals
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import attention_digits as demo

@@ -13,12 +13,17 @@ from typing import Any, NamedTuple
 ROUNDS = 7
 # A contender's turn lasts at least this long, in seconds.
 TURN = 0.04
+# Waking threads is nothing beside a call of this many seconds, which then needs no second one.
+LONG = 0.5
 
 
 def _turn(function: Callable[[], Any]) -> float:
     # The last contender's threads spin for a while; then the first call wakes this one's.
     time.sleep(0.01)
+    start = time.perf_counter()
     function()
+    if (first := time.perf_counter() - start) > LONG:
+        return first
     times, end = [], time.perf_counter() + TURN
     while not times or time.perf_counter() < end:
         start = time.perf_counter()
@@ -32,15 +37,17 @@ def interleaved(
 ) -> dict[str, float]:
     """Median seconds per call, with the contenders taking turns.
 
-    With `drop_slow`, a peer three times slower than another after two rounds stops there.
+    With `drop_slow`, a peer three times slower than another after two rounds stops there, and
+    one that is also that much slower than `LONG` stops after the first.
     """
     times: dict[str, list[float]] = {name: [] for name in functions}
     running = list(functions)
     for done in range(1, ROUNDS + 1):
         for name in running:
             times[name].append(_turn(functions[name]))
-        if drop_slow and done == 2:
+        if drop_slow and done <= 2:
             best = min(min(times[name]) for name in running if name != "ours")
+            best = max(best, LONG) if done == 1 else best
             running = [name for name in running if name == "ours" or min(times[name]) < 3 * best]
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -11,6 +11,8 @@ from workloads import Workload
 import pytensor_ops as po
 
 Pass = Callable[[], list[Any]]
+# Of the L2 norm. The dense float32 cropper rounds its pixel coordinates, and needs this much.
+AGREEMENT = {"float32": 2e-4, "float64": 1e-10}
 
 
 def make_inputs(work: Workload, dtype: str) -> list[np.ndarray]:
@@ -56,3 +58,11 @@ def compile_pass(work: Workload, inputs: list[np.ndarray]) -> Any:
 def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> Pass:
     function = compile_pass(work, inputs)
     return lambda: function(*inputs, upstream)
+
+
+def check_agreement(results: dict[str, list[Any]], dtype: str) -> None:
+    for name, values in results.items():
+        for ours, theirs in zip(results["ours"], values, strict=True):
+            error = np.linalg.norm(ours - np.asarray(theirs)) / np.linalg.norm(ours)
+            if not error <= AGREEMENT[dtype]:
+                raise SystemExit(f"{name} differs from ours by {error:.1e}")

@@ -11,15 +11,14 @@ import numpy as np
 import properties
 import torch
 from measure import Limits, interleaved, machine_limits, processor
-from our_pass import Pass, make_inputs, make_upstream
+from our_pass import AGREEMENT, check_agreement, make_inputs, make_upstream
+from torch_pass import start_torch_threads
 from workloads import OTHER, STANDARD, Workload
 
 import pytensor_ops as po
 
 # The fastest peer's time over ours, in float32: the geometric mean, and the worst shape.
 TARGETS = {"convolution": (1, 0.7), "max pool": (1.5, 1), "LRN": (15, 8), "cropper": (3, 1.5)}
-# Of the L2 norm. The dense float32 cropper rounds its pixel coordinates, and needs this much.
-AGREEMENT = {"float32": 2e-4, "float64": 1e-10}
 
 
 def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits: Limits) -> float:
@@ -33,21 +32,12 @@ def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits
     return max(traffic / limits.bandwidth, 2 * products * x.itemsize / 4 / limits.flops)
 
 
-def check_agreement(passes: dict[str, Pass], dtype: str) -> None:
-    results = {name: [np.asarray(value) for value in run()] for name, run in passes.items()}
-    for name, values in results.items():
-        for ours, theirs in zip(results["ours"], values, strict=True):
-            error = np.linalg.norm(ours - theirs) / np.linalg.norm(ours)
-            if not error <= AGREEMENT[dtype]:
-                raise SystemExit(f"{name} differs from ours by {error:.1e}")
-
-
 def compare(work: Workload, dtype: str, limits: Limits) -> tuple[float, str]:
     """The fastest peer's time over ours, and the table's cells."""
     inputs = make_inputs(work, dtype)
     upstream = make_upstream(work, inputs)
     passes = contenders.all_passes(work, inputs, upstream)
-    check_agreement(passes, dtype)
+    check_agreement({name: run() for name, run in passes.items()}, dtype)
     times = interleaved(passes, drop_slow=True)
     ours = times.pop("ours")
     peer = min(times, key=times.__getitem__)
@@ -91,10 +81,11 @@ def main() -> None:
         parser.error(f"unknown: {', '.join(unknown)}. The workloads are {', '.join(names)}")
     chosen = [w for w in everything if {w.name, "standard" if w in STANDARD else "other"} & only]
 
-    contenders.start_torch_threads()
+    start_torch_threads()
     info, limits = po.runtime_info(), machine_limits()
     print(
-        f"{processor()}, {info['isa']}, {info['threads']} threads (PyTorch {torch.get_num_threads()})"
+        f"{processor()}, {info['isa']}, {info['threads']} threads (PyTorch "
+        f"{torch.get_num_threads()})"
     )
     print(f"PyTensor {info['pytensor']}, PyTorch {torch.__version__}, JAX {jax.__version__}")
     print(f"Limits: {limits.flops / 1e9:.0f} GFLOP/s in float32, {limits.bandwidth / 1e9:.0f} GB/s")

@@ -152,7 +152,7 @@ def draw(path: Path, images: np.ndarray, labels: np.ndarray, seen: list[np.ndarr
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a network that learns where to look.")
-    parser.add_argument("--steps", type=int, default=8000, help="training steps per network")
+    parser.add_argument("--steps", type=int, default=4000, help="training steps per network")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches")
     parser.add_argument("--picture", type=Path, default=Path("glimpses.png"), help="where to draw")
     options = parser.parse_args()

@@ -1,6 +1,6 @@
 """Convolution, pooling, local response normalisation and attention cropping for PyTensor."""
 
-from pytensor_ops import backends, rewrites  # noqa: F401
+from pytensor_ops import backends, cuda, rewrites  # noqa: F401
 from pytensor_ops._version import __version__
 from pytensor_ops.ops import _vectorize  # noqa: F401
 from pytensor_ops.ops.conv import (
@@ -36,6 +36,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "crop_window",
+    "cuda",
     "lrn",
     "max_pool1d",
     "max_pool2d",

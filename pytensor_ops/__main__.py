@@ -1,7 +1,26 @@
 """`python -m pytensor_ops` prints what a bug report needs."""
 
-from pytensor_ops import runtime_info
+from typing import Any
+
+from pytensor_ops import cuda, runtime_info
+from pytensor_ops.cuda import _device, _nvrtc
+
+
+def cuda_info() -> dict[str, Any]:
+    """Apart from `runtime_info`, because starting the driver spoils later forks."""
+    info: dict[str, Any] = {}
+    try:
+        for index, device in enumerate(cuda.devices()):
+            capability = "{}.{}".format(*device.compute_capability)
+            info[f"gpu {index}"] = device.name, capability, f"{device.memory >> 20} MiB"
+        info["cuda driver"] = "{}.{}".format(*_device.driver_version())
+        info["nvrtc"] = "{}.{}".format(*_nvrtc.version())
+        _device.check_usable()
+    except RuntimeError as error:
+        return info | {"cuda": f"not usable: {error}"}
+    return info | {"cuda": "usable"}
+
 
 if __name__ == "__main__":
-    for name, value in runtime_info().items():
+    for name, value in (runtime_info() | cuda_info()).items():
         print(f"{name + ':':16}{', '.join(value) if isinstance(value, tuple) else value}")

@@ -8,6 +8,7 @@ import pytensor
 
 from pytensor_ops._native import library
 from pytensor_ops._version import __version__
+from pytensor_ops.cuda import _device
 
 __all__ = ["release_memory", "runtime_info"]
 
@@ -51,7 +52,7 @@ def runtime_info() -> dict[str, Any]:
 
 
 def release_memory() -> int:
-    """Give back the freed arrays that are kept for reuse by later calls.
+    """Give back the freed arrays that are kept for reuse by later calls, on the GPU too.
 
     Returns
     -------
@@ -65,4 +66,4 @@ def release_memory() -> int:
     >>> po.release_memory()
     0
     """
-    return int(library.core.po_release_memory())
+    return int(library.core.po_release_memory()) + _device.release_memory()

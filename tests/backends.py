@@ -6,15 +6,29 @@ from dataclasses import dataclass
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+import pytest
 from pytensor.compile.mode import Mode, get_mode
 
 from pytensor_ops._native import library
 from pytensor_ops.ops._base import NativeOp
+from tests import gpu
 
 # Compiles in milliseconds, which property tests need, and still calls the native kernels.
 QUICK = Mode(linker="py", optimizer=None)
-MODES = {"numba": get_mode("NUMBA"), "c": get_mode("CVM"), "perform": QUICK}
+MODES = {
+    "numba": get_mode("NUMBA"),
+    "c": get_mode("CVM"),
+    "perform": QUICK,
+    "cuda": QUICK.including("cuda_ops"),
+    "cuda-numba": get_mode("NUMBA").including("cuda_ops"),
+    "cuda-c": get_mode("CVM").including("cuda_ops"),
+}
 TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
+
+
+def named(*names):
+    """Parameters for these backends, with their marks."""
+    return [pytest.param(name, marks=[pytest.mark.cuda] * ("cuda" in name)) for name in names]
 
 
 @contextmanager
@@ -48,16 +62,26 @@ def assert_close(actual, expected, tolerance, scale=None):
 @dataclass(frozen=True)
 class Backend:
     name: str
+    variants: tuple = gpu.VARIANTS
+
+    def once(self):
+        """For arrays so large that the simulator is slow."""
+        return Backend(self.name, self.variants[:1])
 
     @property
     def mode(self):
         return MODES[self.name]
+
+    @property
+    def device(self):
+        return "cuda" if "cuda" in self.name else "cpu"
 
     def function(self, inputs, outputs, **options):
         function = pytensor.function(
             inputs, outputs, mode=self.mode, on_unused_input="ignore", **options
         )
         assert native_ops(function), "the Op was folded away, so the backend would go untested"
+        assert {op.device for op in native_ops(function)} == {self.device}
         return function
 
     def compile_pass(self, build, values):
@@ -70,13 +94,16 @@ class Backend:
         return self.function([*inputs, upstream], [output, *gradients])
 
     def calls(self, function, *values):
-        """The function's results with each instruction set."""
+        """The function's results with each instruction set, or each way of running on a GPU."""
+        if self.device == "cuda":
+            yield from gpu.calls(function, *values, variants=self.variants)
+            return
         for isa in library.available_isas():
             with using_isa(isa):
                 yield function(*values)
 
     def run(self, build, *values):
-        """The results of `build` with each instruction set."""
+        """The results of `build` from each of `calls`."""
         inputs = symbols(values)
         return list(self.calls(self.function(inputs, build(*inputs)), *values))
 
@@ -96,4 +123,4 @@ class Backend:
                 assert_close(actual, value, TOLERANCE[dtype], scale)
 
 
-PERFORM = Backend("perform")
+PERFORM, CUDA = Backend("perform"), Backend("cuda")

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Parallel test processes would otherwise spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -8,7 +9,8 @@ import pytensor
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.backends import Backend
+from tests import gpu
+from tests.backends import Backend, named
 
 # Seeded. For a longer search: pytest --hypothesis-profile=thorough
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -22,16 +24,40 @@ pytensor.config.on_shape_error = "raise"
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need 11 GB")
+    parser.addoption("--gpu", action="store_true", help="run CUDA on a card, not the simulator")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--huge"):
-        config.hook.pytest_deselected(items=[i for i in items if "huge" in i.keywords])
-        items[:] = [item for item in items if "huge" not in item.keywords]
+    left_out = [] if config.getoption("--huge") else ["huge"]
+    left_out += ["simulator"] if config.getoption("--gpu") else []
+    dropped = [item for item in items if any(map(item.get_closest_marker, left_out))]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
 
 
-@pytest.fixture(params=["numba", "c"])
+@pytest.fixture(autouse=True)
+def cuda_driver(request):
+    if request.node.get_closest_marker("cuda"):
+        if sys.platform != "linux":
+            pytest.skip("CUDA and its simulator need Linux")
+        gpu.start(simulated=not request.config.getoption("--gpu"))
+
+
+@pytest.fixture(params=named("perform", "cuda"))
+def device(request):
+    """Each set of kernels, with nothing to compile around them."""
+    return Backend(request.param)
+
+
+@pytest.fixture(params=named("numba", "c", "cuda"))
 def backend(request):
+    """Each linker and each set of kernels."""
+    return Backend(request.param)
+
+
+@pytest.fixture(params=named("numba", "c", "cuda-numba", "cuda-c"))
+def linker(request):
+    """Each linker with each set of kernels, for what depends on both."""
     return Backend(request.param)
 
 

@@ -9,7 +9,7 @@ import pytest
 from pytensor.gradient import hessian_vector_product, pushforward, verify_grad
 
 import pytensor_ops as po
-from tests.backends import PERFORM, QUICK, assert_close, native_ops, symbols
+from tests.backends import PERFORM, QUICK, Backend, assert_close, native_ops, symbols
 from tests.families import FAMILIES, each_family
 
 verify = partial(verify_grad, mode=QUICK, eps=1e-7, abs_tol=1e-5, rel_tol=1e-5)
@@ -35,8 +35,8 @@ def along(function, values, directions, step=1e-5):
 
 
 @each_family
-def test_first(family, rng):
-    verify(family.build, family.values(), rng=rng)
+def test_first(device, family, rng):
+    verify(family.build, family.values(), rng=rng, mode=device.mode)
 
 
 @each_family
@@ -87,13 +87,13 @@ def test_max_pooling_has_a_zero_second_derivative():
 
 
 @each_family
-def test_hessian_vector_product(backend, family):
+def test_hessian_vector_product(device, family):
     values, directions = family.values(), family.values(seed=1)
     inputs, tangents = symbols(values), symbols(values)
     loss = pt.sin(family.build(*inputs)).sum()
-    product = backend.function(inputs + tangents, hessian_vector_product(loss, inputs, tangents))
+    product = device.function(inputs + tangents, hessian_vector_product(loss, inputs, tangents))
     expected = along(PERFORM.function(inputs, pytensor.grad(loss, inputs)), values, directions)
-    for results in backend.calls(product, *values, *directions):
+    for results in device.calls(product, *values, *directions):
         for result, value in zip(results, expected, strict=True):
             assert_close(result, value, 1e-6)
     empty = family.values(batch=0)
@@ -101,13 +101,23 @@ def test_hessian_vector_product(backend, family):
         np.testing.assert_array_equal(result, np.zeros_like(value), strict=True)
 
 
+def test_second_derivatives_compile(linker):
+    # One graph with the Ops that only second derivatives use, and as few others as possible.
+    inputs = symbols(values := FAMILIES[-1].values())
+    y = po.max_pool2d(po.lrn(po.attention_crop(*inputs, 4), 3, alpha=1), 2)
+    dx = pytensor.grad(None, inputs[0], known_grads={y: y})
+    second = pytensor.grad(None, inputs[0], known_grads={dx: dx})
+    expected = PERFORM.function(inputs, second)(*values)
+    assert_close(linker.function(inputs, second)(*values), expected, 1e-12)
+
+
 @each_family
-def test_float32_second_derivatives_stay_float32(family):
+def test_float32_second_derivatives_stay_float32(device, family):
     results = {}
     for dtype in ("float32", "float64"):
         inputs = symbols(values := family.values(dtype))
         second = gradient_of(gradient_of(family.build))(*inputs)
-        results[dtype] = PERFORM.function(inputs, second)(*values)
+        results[dtype] = device.function(inputs, second)(*values)
     assert results["float32"].dtype == "float32"
     assert_close(results["float32"], results["float64"], 2e-4)
 
@@ -146,19 +156,19 @@ def test_pushforward_of_an_input_used_twice(rng):
         ("crop", 1, "CropGradGeometry"),
     ],
 )
-def test_only_the_gradient_asked_for_is_computed(backend, name, index, expected):
+def test_only_the_gradient_asked_for_is_computed(name, index, expected):
     [family] = [family for family in FAMILIES if family.name == name]
     inputs = symbols(family.values())
     y = family.build(*inputs)
     upstream = y.type()
     gradient = pytensor.grad(None, inputs[index], known_grads={y: upstream})
-    function = backend.function([*inputs, upstream], gradient)
+    function = Backend("numba").function([*inputs, upstream], gradient)
     assert [type(op).__name__ for op in native_ops(function)] == [expected]
 
 
-def test_max_pooling_records_positions_only_for_a_gradient(backend):
+def test_max_pooling_records_positions_only_for_a_gradient(linker):
     x = pt.tensor3()
     y = po.max_pool1d(x, 2)
-    assert [op.positions for op in native_ops(backend.function([x], y))] == [None]
-    both = native_ops(backend.function([x], [y, pytensor.grad(y.sum(), x)]))
+    assert [op.positions for op in native_ops(linker.function([x], y))] == [None]
+    both = native_ops(linker.function([x], [y, pytensor.grad(y.sum(), x)]))
     assert [type(op).__name__ for op in both] == ["MaxPool", "MaxPoolGrad"]

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_ops as po
-from tests.backends import MODES, Backend, symbols
+from tests.backends import MODES, Backend, named, symbols
 
 X, W, GEOMETRY = np.ones((2, 4, 6, 6)), np.ones((4, 4, 3, 3)), np.ones((2, 2))
 GOOD = {
@@ -145,7 +145,8 @@ BAD_SHAPES = {
         [
             (
                 {0: (2, 6, 6, 6)},
-                "x must have 4 channels to match w of shape (4, 2, 3, 3) with groups=2, got 6 in shape (2, 6, 6, 6)",
+                "x must have 4 channels to match w of shape (4, 2, 3, 3) with groups=2, got 6 in "
+                "shape (2, 6, 6, 6)",
             ),
             (
                 {0: (2, 3, 6, 6)},
@@ -158,7 +159,8 @@ BAD_SHAPES = {
             ({2: (1,)}, "bias must have shape (4,), got (1,)"),
             (
                 {0: (2, 4, 6, 2)},
-                "the kernel must fit in x, but on spatial axis 1 it spans 3 and x has size 2 (2 with padding)",
+                "the kernel must fit in x, but on spatial axis 1 it spans 3 and x has size 2 (2 "
+                "with padding)",
             ),
             ({0: (0, 4, 0, 6)}, "x must have no empty spatial axis, got shape (0, 4, 0, 6)"),
             ({1: (4, 2, 0, 3)}, "w must have no empty kernel axis, got a kernel of (0, 3)"),
@@ -170,12 +172,14 @@ BAD_SHAPES = {
         [
             (
                 {1: (3, 4, 3, 3)},
-                "x must have 3 channels to match w of shape (3, 4, 3, 3) with groups=1, got 4 in shape (2, 4, 6, 6)",
+                "x must have 3 channels to match w of shape (3, 4, 3, 3) with groups=1, got 4 in "
+                "shape (2, 4, 6, 6)",
             ),
             ({2: (5,)}, "bias must have shape (4,), got (5,)"),
             (
                 {0: (2, 4, 2, 6)},
-                "padding must leave an output, but on spatial axis 0 it leaves a size of 0 for x of shape (2, 4, 2, 6)",
+                "padding must leave an output, but on spatial axis 0 it leaves a size of 0 for x "
+                "of shape (2, 4, 2, 6)",
             ),
         ],
     ),
@@ -185,11 +189,13 @@ BAD_SHAPES = {
         [
             (
                 {0: (1, 1, 2)},
-                "every window must hold an element of x, but with dilation 3 window 0 on spatial axis 0 (size 2) holds only padding",
+                "every window must hold an element of x, but with dilation 3 window 0 on spatial "
+                "axis 0 (size 2) holds only padding",
             ),
             (
                 {0: (1, 1, 1)},
-                "the kernel must fit in x, but on spatial axis 0 it spans 4 and x has size 1 (3 with padding)",
+                "the kernel must fit in x, but on spatial axis 0 it spans 4 and x has size 1 (3 "
+                "with padding)",
             ),
         ],
     ),
@@ -208,7 +214,8 @@ BAD_SHAPES = {
             *(
                 (
                     {3: start * INDICES, 4: stop * INDICES},
-                    f"window must satisfy 0 <= start <= stop <= size, got start {start} and stop {stop} for sample 0 on spatial axis 0 of x with shape (2, 4, 6, 6)",
+                    f"window must satisfy 0 <= start <= stop <= size, got start {start} and stop "
+                    f"{stop} for sample 0 on spatial axis 0 of x with shape (2, 4, 6, 6)",
                 )
                 for start, stop in [(-1, 3), (4, 3), (0, 7)]
             ),
@@ -234,11 +241,11 @@ def first_line(kind, function, *arguments):
 
 
 @pytest.mark.parametrize("name", BAD_SHAPES)
-@pytest.mark.parametrize("linker", MODES)
-def test_bad_shape(name, linker):
+@pytest.mark.parametrize("mode", named(*MODES))
+def test_bad_shape(name, mode):
     build, good, faults = BAD_SHAPES[name]
     inputs = symbols(good)
-    function = Backend(linker).function(inputs, build(*inputs))
+    function = Backend(mode).function(inputs, build(*inputs))
     before = function(*good)
     for changes, message in faults:
         bad = [changes.get(i, value) for i, value in enumerate(good)]
@@ -249,7 +256,7 @@ def test_bad_shape(name, linker):
 
 
 @pytest.mark.parametrize("name", ["conv2d", "max_pool1d", "avg_pool2d", "attention_crop", "lrn"])
-def test_gradients_check_their_inputs_too(backend, name):
+def test_gradients_check_their_inputs_too(device, name):
     build, good, faults = BAD_SHAPES.get(name, (po.lrn, [X], []))
     inputs = symbols(good)
     y = build(*inputs)
@@ -257,7 +264,7 @@ def test_gradients_check_their_inputs_too(backend, name):
         [value := y.eval(dict(zip(inputs, good, strict=True)), mode=MODES["perform"])]
     )
     for wrt in inputs[:2]:
-        function = backend.function(
+        function = device.function(
             [*inputs, upstream], pytensor.grad(None, wrt, known_grads={y: upstream})
         )
         message = first_line(ValueError, function, *good, value[..., 1:])
@@ -267,10 +274,10 @@ def test_gradients_check_their_inputs_too(backend, name):
             assert first_line(ValueError, function, *bad, value) == f"{name}: {message}"
 
 
-@pytest.mark.parametrize("linker", MODES)
-def test_output_too_large(linker):
+@pytest.mark.parametrize("mode", named(*MODES))
+def test_output_too_large(mode):
     x = pt.tensor3()
-    function = Backend(linker).function([x], po.conv1d(x, np.ones((1, 1, 1)), padding=2**46))
+    function = Backend(mode).function([x], po.conv1d(x, np.ones((1, 1, 1)), padding=2**46))
     assert (
         first_line(MemoryError, function, np.ones((1, 1, 2)))
         == f"conv1d: cannot allocate {8 * (2**47 + 2)} bytes"
@@ -285,9 +292,9 @@ def test_output_too_large(linker):
 @pytest.mark.parametrize(
     "bad", [X[0], X.astype("float32"), X.astype(int)], ids=["rank", "float", "int"]
 )
-def test_trusted_inputs_are_checked_all_the_same(backend, bad):
+def test_trusted_inputs_are_checked_all_the_same(linker, bad):
     x, w = symbols([X, W])
-    function = backend.function([x, w], po.conv2d(x, w), trust_input=True)
+    function = linker.function([x, w], po.conv2d(x, w), trust_input=True)
     with pytest.raises(TypeError):
         function(bad, W)
     assert function(X, W).min() == 36

@@ -13,7 +13,8 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.blockwise import Blockwise
 
 import pytensor_ops as po
-from tests.backends import PERFORM, QUICK, assert_close, native_ops, symbols
+from tests import gpu, reference
+from tests.backends import PERFORM, QUICK, Backend, assert_close, native_ops, symbols
 from tests.families import FAMILIES, each_family
 
 REWRITTEN = Mode(linker="py", optimizer="fast_run").excluding("cxx_only", "fusion")
@@ -35,9 +36,9 @@ def assert_all_close(results, expected):
 
 
 @each_family
-def test_one_function_takes_any_strides_and_batch(backend, family):
+def test_one_function_takes_any_strides_and_batch(linker, family):
     inputs = symbols(family.values())
-    function = backend.function(inputs, with_gradients(family, inputs))
+    function = linker.function(inputs, with_gradients(family, inputs))
     for batch, arrange in [
         (2, np.asarray),
         (5, np.asfortranarray),
@@ -161,25 +162,61 @@ def test_equal_ops_merge_and_different_ones_do_not(backend):
     assert first > other
 
 
+@pytest.fixture
+def plain_inner_graphs():
+    """They are otherwise compiled in the default mode, which takes long."""
+    with pytensor.config.change_flags(mode=QUICK):
+        yield
+
+
+@pytest.mark.usefixtures("plain_inner_graphs")
 @each_family
-def test_inside_scan(backend, family):
+def test_inside_scan(device, family):
     x, *others = values = family.values()
     sequence, *rest = inputs = symbols([np.stack([x, 2 * x]), *others])
     ys = pytensor.scan(family.build, sequence, non_sequences=rest, return_updates=False)
     outputs = [ys, *pytensor.grad(None, inputs, known_grads={ys: ys})]
-    results = pytensor.function(inputs, outputs, mode=backend.mode)(np.stack([x, 2 * x]), *others)
+    results = pytensor.function(inputs, outputs, mode=device.mode)(np.stack([x, 2 * x]), *others)
     steps = [expected_with_gradients(family, v) for v in (values, [2 * x, *others])]
     expected = [np.stack(pair) for pair in zip(*steps, strict=True)]
     assert_all_close(results, [*expected[:2], *(pair.sum(0) for pair in expected[2:])])
 
 
+@pytest.mark.usefixtures("plain_inner_graphs")
 @each_family
-def test_inside_op_from_graph(backend, family):
+def test_inside_op_from_graph(device, family):
     inner, inputs = symbols(values := family.values()), symbols(values)
     y = OpFromGraph(inner, [family.build(*inner)], inline=False)(*inputs)
     outputs = [y, *pytensor.grad(None, inputs, known_grads={y: y})]
-    results = pytensor.function(inputs, outputs, mode=backend.mode)(*values)
+    results = pytensor.function(inputs, outputs, mode=device.mode)(*values)
     assert_all_close(results, expected_with_gradients(family, values))
+
+
+def in_scan(layer, x, w):
+    return pytensor.scan(layer, x, non_sequences=w, return_updates=False)
+
+
+def in_op_from_graph(layer, x, w):
+    inner = [x.type(), w.type()]
+    return OpFromGraph(inner, [in_scan(layer, *inner)], inline=False)(x, w)
+
+
+def in_blockwise(layer, x, w):
+    one, other = x[0].type(), w.type()
+    return vectorize_graph(layer(one, other), {one: x, other: pt.stack([w, w])})
+
+
+@pytest.mark.parametrize("nest", [in_scan, in_op_from_graph, in_blockwise])
+def test_inner_graphs_follow_the_mode(linker, nest, rng):
+    values = [rng.standard_normal((2, 1, 2, 5)), rng.standard_normal((3, 2, 2))]
+    inputs = symbols(values)
+    y = nest(po.conv1d, *inputs)
+    expected = [reference.conv(x, values[1])[0] for x in values[0]]
+    # The same graph with and without the tag: neither may change it for the other.
+    for backend in (linker, Backend(linker.name.removeprefix("cuda-"))):
+        function, before = pytensor.function(inputs, y, mode=backend.mode), gpu.launch_count()
+        assert_close(function(*values), expected, 1e-12)
+        assert gpu.launch_count() - before == (2 if backend.device == "cuda" else 0)
 
 
 def vectorized(family, index, leading):
@@ -200,18 +237,20 @@ def vectorized(family, index, leading):
     return inputs, outputs, values, expected
 
 
+@pytest.mark.usefixtures("plain_inner_graphs")
 @each_family
-def test_new_axes_on_the_data_are_folded(backend, family):
+def test_new_axes_on_the_data_are_folded(device, family):
     inputs, outputs, values, expected = vectorized(family, 0, (3, 2))
     ops = [v.owner.op for v in ancestors(outputs[:2]) if v.owner]
     assert not [op for op in ops if isinstance(op, Blockwise) and hasattr(op.core_op, "kernel")]
-    assert_all_close(backend.function(inputs, outputs)(*values), expected)
+    assert_all_close(device.function(inputs, outputs)(*values), expected)
 
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if len(f.shapes) > 1], ids=lambda f: f.name)
-def test_new_axes_on_a_parameter(backend, family):
+@pytest.mark.usefixtures("plain_inner_graphs")
+def test_new_axes_on_a_parameter(device, family):
     inputs, outputs, values, expected = vectorized(family, 1, (3,))
-    assert_all_close(pytensor.function(inputs, outputs, mode=backend.mode)(*values), expected)
+    assert_all_close(pytensor.function(inputs, outputs, mode=device.mode)(*values), expected)
 
 
 @each_family

@@ -52,8 +52,9 @@ def test_same_bits_on_any_number_of_threads(name):
 
 
 @pytest.mark.filterwarnings("ignore:This process.*is multi-threaded:DeprecationWarning")
-def test_fork_after_a_threaded_call(backend):
-    run = large_pass(backend, "conv")
+@pytest.mark.parametrize("mode", ["numba", "c"])
+def test_fork_after_a_threaded_call(mode):
+    run = large_pass(Backend(mode), "conv")
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with threadpool_limits(2, user_api="openmp"):
@@ -70,8 +71,8 @@ def test_fork_after_a_threaded_call(backend):
         assert info["threads"] == 1
 
 
-def test_separate_functions_on_several_python_threads(backend):
-    runs = [large_pass(backend, name) for name in ("conv", "conv", "lrn")]
+def test_separate_functions_on_several_python_threads(linker):
+    runs = [large_pass(linker, name) for name in ("depthwise", "depthwise", "lrn")]
     expected = [bits(run()) for run in runs]
     with ThreadPoolExecutor(len(runs)) as pool:
         results = list(pool.map(lambda run: [bits(run()) for _ in range(5)], runs))

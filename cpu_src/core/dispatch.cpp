@@ -4,6 +4,7 @@
 
 #include "core/kernel.h"
 #include "core/memory.h"
+#include "host/session.h"
 
 namespace po {
 
@@ -93,6 +94,26 @@ int guarded(const po_call& call, const Body& body) {
   }
 }
 
+int allocate_and_run(const po_call* call, int (*run)(const po_call*)) {
+  int status = po_infer(call);
+  if (status != PO_OK) return status;
+  i64 allocated = 0;
+  status = guarded(*call, [&] {
+    for (; allocated < call->n_outputs; ++allocated) {
+      call->outputs[allocated].data = allocate(output_bytes(call->outputs[allocated]));
+    }
+  });
+  if (status == PO_OK) status = run(call);
+  while (status != PO_OK && allocated > 0) po_free(call->outputs[--allocated].data);
+  return status;
+}
+
+int run_on_gpu(const po_call* call, bool on_host) {
+  if (count_elements(call->outputs, call->n_outputs) == 0) return PO_OK;
+  const GilRelease release(true);
+  return guarded(*call, [&] { cuda::run(*call, on_host); });
+}
+
 }  // namespace
 
 extern "C" {
@@ -112,18 +133,16 @@ PO_EXPORT int po_run_cpu(const po_call* call) {
   return guarded(*call, [&] { find_kernel(*call).run_cpu(*call); });
 }
 
+PO_EXPORT int po_run_cuda(const po_call* call) { return run_on_gpu(call, true); }
+
+PO_EXPORT int po_launch_cuda(const po_call* call) { return run_on_gpu(call, false); }
+
 PO_EXPORT int po_allocate_and_run_cpu(const po_call* call) {
-  int status = po_infer(call);
-  if (status != PO_OK) return status;
-  i64 allocated = 0;
-  status = guarded(*call, [&] {
-    for (; allocated < call->n_outputs; ++allocated) {
-      call->outputs[allocated].data = allocate(output_bytes(call->outputs[allocated]));
-    }
-  });
-  if (status == PO_OK) status = po_run_cpu(call);
-  while (status != PO_OK && allocated > 0) po_free(call->outputs[--allocated].data);
-  return status;
+  return allocate_and_run(call, po_run_cpu);
+}
+
+PO_EXPORT int po_allocate_and_run_cuda(const po_call* call) {
+  return allocate_and_run(call, po_run_cuda);
 }
 
 PO_EXPORT const char* po_error_message() { return last_error.c_str(); }

@@ -1,7 +1,6 @@
 // Convolution, its transpose and their gradients: validation, empty cases, and the choice
 // of algorithm. The algorithms are in conv/.
 #include "common/operation.h"
-#include "common/simd.h"
 #include "conv/problem.h"
 
 namespace po::conv {
@@ -32,14 +31,10 @@ Validated validate(const po_call& call, const Shape& data, const Shape& w, bool 
           " channels to match w of shape ", w, " with groups=", groups, ", got ", data_channels,
           " in shape ", data);
 
-  Shape kernel;
-  for (int d = 0; d < rank; ++d) kernel.append(w[d + (last ? 0 : 2)]);
-  const Window window =
-      transposed ? options.slide_back(data, kernel) : options.slide(data, kernel, false);
+  const Problem problem = problem_of(options, data, w, transposed);
+  const Window& window = problem.window;
   const i64 x_channels = transposed ? all_in : merged(all_in, data_channels);
-  return {{data[0], groups, in_channels, all_out / groups, window, options.extra[1] != 0, last},
-          options.data_shape(data[0], x_channels, window, &WindowAxis::in),
-          w,
+  return {problem, options.data_shape(data[0], x_channels, window, &WindowAxis::in), w,
           options.data_shape(data[0], all_out, window, &WindowAxis::out)};
 }
 
@@ -117,56 +112,6 @@ void run_grad_weight(const po_call& call) {
   });
 }
 
-// Adds the sum of each channel over some of the outer axis to `sums`. Short stretches are
-// summed in T and the stretches in double.
-template <class T>
-void add_channel_sums(const T* data, const ChannelView& view, Range outer, double* sums) {
-  constexpr i64 kStretch = 64;
-  if (view.inner > 1) {
-    for (i64 row = outer.begin * view.channels; row < outer.end * view.channels; ++row) {
-      for (i64 i = 0; i < view.inner; i += kStretch * kLanes<T>) {
-        Vec<T> sum{};
-        const T* first = data + row * view.inner + i;
-        for_each_vector<T>(std::min(kStretch * kLanes<T>, view.inner - i),
-                           [&](i64 j, auto count) { sum += load(first + j, count); });
-        sums[row % view.channels] += sum_lanes<T>(sum);
-      }
-    }
-    return;
-  }
-  for (i64 begin = outer.begin; begin < outer.end; begin += kStretch) {
-    for_each_vector<T>(view.channels, [&](i64 c, auto count) {
-      Vec<T> sum{};
-      for (i64 row = begin; row < std::min(begin + kStretch, outer.end); ++row) {
-        sum += load(data + row * view.channels + c, count);
-      }
-      for (i64 i = 0; i < std::min<i64>(kLanes<T>, view.channels - c); ++i) sums[c + i] += sum[i];
-    });
-  }
-}
-
-// The bias's gradient. Its parts do not depend on the thread count, and so neither do its bits.
-void run_channel_sum(const po_call& call) {
-  constexpr i64 kMostParts = 64;
-  with_float_type(call.inputs[0], [&](auto zero) {
-    using T = decltype(zero);
-    const ChannelView view(call.inputs[0], call.integers[0]);
-    const Contiguous<T> data(call.inputs[0]);
-    const i64 step = std::max<i64>(ceil_div(view.outer, kMostParts), 1);
-    const i64 parts = ceil_div(view.outer, step), pitch = round_up(view.channels, 8);
-    std::vector<double> sums(parts * pitch);
-    const int threads = threads_for(0.25 * view.outer * view.channels * view.inner);
-    parallel_for(parts, threads, [&](i64 part, int) {
-      add_channel_sums(data.get(), view, piece(part, step, view.outer), &sums[part * pitch]);
-    });
-    for (i64 c = 0; c < view.channels; ++c) {
-      double total = 0;
-      for (i64 part = 0; part < parts; ++part) total += sums[part * pitch + c];
-      output_data<T>(call, 0)[c] = total;
-    }
-  });
-}
-
 void set_result(const po_call& call, const Shape& shape) {
   set_output(call, 0, call.inputs[0].dtype, shape);
 }
@@ -180,13 +125,6 @@ const Registration kernels[] = {
      [](auto& call) { run_layer(call, validate_grad_input(call).problem, true, 3); }},
     {"conv_grad_weight", [](auto& call) { set_result(call, validate_grad_weight(call).w); },
      run_grad_weight},
-    {"channel_sum",
-     [](auto& call) {
-       const po_tensor& data = call.inputs[0];
-       require_type(data, kUpstream, data.dtype, std::max<i64>(data.ndim, 2));
-       set_result(call, {data.shape[call.integers[0] ? data.ndim - 1 : 1]});
-     },
-     run_channel_sum},
 };
 
 }  // namespace

@@ -9,7 +9,14 @@
 
 extern "C" {
 
-enum po_status { PO_OK, PO_VALUE_ERROR, PO_TYPE_ERROR, PO_MEMORY_ERROR, PO_RUNTIME_ERROR };
+enum po_status {
+  PO_OK,
+  PO_VALUE_ERROR,
+  PO_TYPE_ERROR,
+  PO_MEMORY_ERROR,
+  PO_RUNTIME_ERROR,
+  PO_INTERRUPTED
+};
 
 struct po_tensor {
   void* data;     // Null while a graph is built, unless the values are known.
@@ -30,14 +37,19 @@ struct po_call {
   po_tensor* outputs;
 };
 
-// These three return a po_status, and leave the reason in po_error_message.
+// These return a po_status, and leave the reason in po_error_message.
 
 // Validates the inputs and fills in the outputs' shapes.
 PO_EXPORT int po_infer(const po_call* call);
 // Computes the outputs of a call that po_infer has accepted.
 PO_EXPORT int po_run_cpu(const po_call* call);
-// Both of the above, into outputs that the caller must give to po_free on success.
+// The same on the GPU: uploads the inputs, launches the kernels and downloads the outputs.
+PO_EXPORT int po_run_cuda(const po_call* call);
+// Only launches, on the legacy default stream. The arrays are on the device, and contiguous.
+PO_EXPORT int po_launch_cuda(const po_call* call);
+// These two validate and run, into outputs that the caller must give to po_free on success.
 PO_EXPORT int po_allocate_and_run_cpu(const po_call* call);
+PO_EXPORT int po_allocate_and_run_cuda(const po_call* call);
 
 PO_EXPORT void po_free(void* data);
 // The calling thread's last error.

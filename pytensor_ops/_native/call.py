@@ -9,7 +9,13 @@ import numpy as np
 from pytensor_ops._native.library import core
 
 # By po_status.
-ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: MemoryError, 4: RuntimeError}
+ERRORS: dict[int, type[BaseException]] = {
+    1: ValueError,
+    2: TypeError,
+    3: MemoryError,
+    4: RuntimeError,
+    5: KeyboardInterrupt,
+}
 
 StaticShape = tuple[int | None, ...]
 
@@ -21,6 +27,7 @@ class Kernel(NamedTuple):
     function: str
     integers: tuple[int, ...]
     reals: tuple[float, ...]
+    device: str  # "cpu" or "cuda", as in the names of abi.h.
 
 
 class Operand(NamedTuple):
@@ -69,7 +76,7 @@ def dtype_code(dtype: Any) -> int:
     return 256 * ord(dtype.kind) + int(dtype.itemsize)
 
 
-def last_error(status: int) -> Exception:
+def last_error(status: int) -> BaseException:
     return ERRORS[status](core.po_error_message().decode())
 
 
@@ -86,7 +93,8 @@ def _describe(operand: Operand) -> _Tensor:
     return tensor
 
 
-def _validated(kernel: Kernel, operands: Sequence[Operand], results: Sequence[Result]) -> _Call:
+def validated(kernel: Kernel, operands: Sequence[Operand], results: Sequence[Result]) -> _Call:
+    """A po_call with the outputs' shapes filled in, and no memory for them yet."""
     outputs = [_describe(Operand(dtype, (None,) * ndim, None)) for dtype, ndim in results]
     call = _Call(
         kernel.name.encode(),
@@ -107,7 +115,7 @@ def infer(
     kernel: Kernel, operands: Sequence[Operand], results: Sequence[Result]
 ) -> list[StaticShape]:
     """Validate what is known of the inputs, and give what follows about the outputs."""
-    call = _validated(kernel, operands, results)
+    call = validated(kernel, operands, results)
     return [
         tuple(None if size < 0 else size for size in call.outputs[i].shape[:ndim])
         for i, (_, ndim) in enumerate(results)
@@ -115,10 +123,10 @@ def infer(
 
 
 def run(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Result]) -> list[np.ndarray]:
-    """Validate, allocate and compute on the CPU."""
+    """Validate, allocate and compute."""
     arrays = [np.asarray(value) for value in inputs]
     arrays = [np.require(array, array.dtype.newbyteorder("="), "A") for array in arrays]
-    call = _validated(kernel, [Operand(a.dtype.str, a.shape, a) for a in arrays], results)
+    call = validated(kernel, [Operand(a.dtype.str, a.shape, a) for a in arrays], results)
     outputs = []
     for i, (dtype, ndim) in enumerate(results):
         shape = call.outputs[i].shape[:ndim]
@@ -128,6 +136,6 @@ def run(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Result]) -> lis
             size = int(np.prod(shape)) * np.dtype(dtype).itemsize
             raise MemoryError(f"{kernel.function}: cannot allocate {size} bytes") from None
         call.outputs[i].data = outputs[i].ctypes.data
-    if status := core.po_run_cpu(ctypes.byref(call)):
+    if status := getattr(core, f"po_run_{kernel.device}")(ctypes.byref(call)):
         raise last_error(status)
     return outputs

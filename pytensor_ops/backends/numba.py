@@ -33,6 +33,7 @@ _INT = ir.IntType(64)
 _POINTER = cgutils.voidptr_t
 _TENSOR = ir.LiteralStructType([_POINTER, _INT, _INT, _POINTER, _POINTER])
 _CALL = ir.LiteralStructType([_POINTER] * 4 + [_INT] * 2 + [_POINTER] * 2)
+_RUN = ir.FunctionType(ir.IntType(32), [_POINTER])
 _FREE = ir.FunctionType(ir.VoidType(), [_POINTER])
 # NRT_api_functions.manage_memory, in Numba's nrt_external.h.
 _MANAGE_MEMORY, _MANAGE_MEMORY_SLOT = ir.FunctionType(_POINTER, [_POINTER, _POINTER]), 2
@@ -118,7 +119,7 @@ def _make_intrinsic(kernel: Kernel, results: Sequence[Result]) -> Any:
             outputs,
         ]
         run = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(ir.IntType(32), [_POINTER]), "po_allocate_and_run_cpu"
+            builder.module, _RUN, f"po_allocate_and_run_{kernel.device}"
         )
         status = builder.call(run, [_on_stack(builder, _CALL, [_struct(builder, _CALL, fields)])])
         for code in ERRORS:

@@ -51,6 +51,7 @@ class NativeOp(COp):
     shape_input: ClassVar[int | None] = None
 
     function: str  # The public function that errors name.
+    device: str = "cpu"  # Users' graphs name none: the rewrite cuda_ops sets it.
 
     def integers(self) -> Sequence[int]:
         """The kernel's constant arguments."""
@@ -81,7 +82,7 @@ class NativeOp(COp):
 
     def native(self) -> Kernel:
         integers, reals = tuple(map(int, self.integers())), tuple(map(float, self.reals()))
-        return Kernel(self.kernel, self.function, integers, reals)
+        return Kernel(self.kernel, self.function, integers, reals, self.device)
 
     # PyTensor's metaclass writes these four only for `__props__` in a class's own body.
     def _props(self) -> tuple[Any, ...]:
@@ -97,7 +98,8 @@ class NativeOp(COp):
         return hash((type(self), self._props()))
 
     def __str__(self) -> str:
-        return f"{type(self).__name__}{{{self.function}}}"
+        device = "" if self.device == "cpu" else f", {self.device}"
+        return f"{type(self).__name__}{{{self.function}{device}}}"
 
     def shape_index(self, inputs: Sequence[Any]) -> int | None:
         return None if self.shape_input is None else self.shape_input % len(inputs)

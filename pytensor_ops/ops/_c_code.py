@@ -51,5 +51,5 @@ def emit(
 
     if (po_raise(po_infer(&po_this_call))) {fail}
     {allocation}
-    if (po_raise(po_run_cpu(&po_this_call))) {fail}
+    if (po_raise(po_run_{kernel.device}(&po_this_call))) {fail}
     }}"""

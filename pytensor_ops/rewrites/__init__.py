@@ -1,3 +1,3 @@
 """Graph rewrites. Importing this package registers them."""
 
-from pytensor_ops.rewrites import unused_outputs  # noqa: F401
+from pytensor_ops.rewrites import cuda_ops, unused_outputs  # noqa: F401

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests import reference
 from tests import strategies as some
-from tests.backends import PERFORM
 
 
 def check(backend, name, x, w, bias=None, **options):
@@ -55,11 +54,11 @@ def test_linkers(backend, dtype, rng, name, shapes, options):
         pytest.param((2, 3, 9, 8), (4, 3, 3, 3), dict(padding=90, dilation=88), id="far taps"),
     ],
 )
-def test_large_enough_for_each_plan(dtype, rng, x, w, options, channels_last):
+def test_large_enough_for_each_plan(device, dtype, rng, x, w, options, channels_last):
     x, w, bias = normal(rng, dtype, x, w, w[0])
     if channels_last:
         x, w = np.moveaxis(x, 1, -1).copy(), np.moveaxis(w, (0, 1), (-1, -2)).copy()
-    check(PERFORM, "conv", x, w, bias, channels_last=channels_last, **options)
+    check(device.once(), "conv", x, w, bias, channels_last=channels_last, **options)
 
 
 @st.composite
@@ -96,13 +95,13 @@ def layers(draw, transposed):
 
 
 @given(layers(transposed=False))
-def test_random_convolutions(layer):
-    check(PERFORM, "conv", *layer[0], **layer[1])
+def test_random_convolutions(device, layer):
+    check(device, "conv", *layer[0], **layer[1])
 
 
 @given(layers(transposed=True))
-def test_random_transposed_convolutions(layer):
-    check(PERFORM, "conv_transpose", *layer[0], **layer[1])
+def test_random_transposed_convolutions(device, layer):
+    check(device, "conv_transpose", *layer[0], **layer[1])
 
 
 def test_strided_weights(backend):
@@ -156,32 +155,32 @@ def test_empty_axes(backend, function, batch, inputs, outputs):
     ],
 )
 @pytest.mark.parametrize("stride", [1, 2])
-def test_nan_stays_in_its_windows(rng, dtype, x, w, groups, stride):
+def test_nan_stays_in_its_windows(device, rng, dtype, x, w, groups, stride):
     x, w = normal(rng, dtype, x, w)
     x[0, 0, -1, -1] = np.nan
     options = dict(stride=stride, groups=groups)
     ours = partial(po.conv2d, algorithm="direct", **options)
-    PERFORM.check(ours, partial(reference.conv, **options), x, w)
+    device.check(ours, partial(reference.conv, **options), x, w)
     y = reference.conv(x, w, **options)[0].astype(dtype)
     ours = partial(po.conv_transpose2d, algorithm="direct", **options)
-    PERFORM.check(ours, partial(reference.conv_transpose, **options), y, w)
+    device.check(ours, partial(reference.conv_transpose, **options), y, w)
 
 
-def test_long_float32_sums_keep_their_precision(rng):
+def test_long_float32_sums_keep_their_precision(device, rng):
     x, w = rng.uniform(1, 2, (64, 2, 128, 128)), rng.uniform(1, 2, (17, 2, 1, 1))
     x, w, bias = x.astype("float32"), w.astype("float32"), np.zeros(17, "float32")
     upstream = np.full((64, 17, 128, 128), 0.1, "float32")
     _, dw, dbias = reference.conv(x, w, bias)[1](upstream)
-    for results in PERFORM.run_pass(po.conv2d, x, w, bias, upstream=upstream):
+    for results in device.once().run_pass(po.conv2d, x, w, bias, upstream=upstream):
         np.testing.assert_allclose(results[2], dw, rtol=5e-6)
         np.testing.assert_allclose(results[3], dbias, rtol=5e-6)
 
 
-def test_huge_options_with_a_small_result(rng):
+def test_huge_options_with_a_small_result(device, rng):
     x, w = normal(rng, "float64", (2, 3, 5, 5), (4, 3, 3, 3))
     far = partial(po.conv2d, padding=2**40, dilation=2**40)
     centre = partial(reference.conv, w=w[..., 1:2, 1:2])
-    for y, dx, _ in PERFORM.run_pass(far, x, w, upstream=np.ones((2, 4, 5, 5))):
+    for y, dx, _ in device.run_pass(far, x, w, upstream=np.ones((2, 4, 5, 5))):
         np.testing.assert_allclose(y, centre(x)[0])
         np.testing.assert_allclose(dx, centre(x)[1](np.ones_like(y))[0])
-    check(PERFORM, "conv", x, w, stride=2**40)
+    check(device, "conv", x, w, stride=2**40)

@@ -42,31 +42,31 @@ def test_linkers(backend, dtype, rng, shape, patch, windowed):
     )
 
 
-def test_channels_divided_among_tasks(dtype, rng):
-    check(PERFORM, (24, 20), *sample(rng, dtype, (2, 45, 70, 130), scales=(0.15, 0.4)))
+def test_channels_divided_among_tasks(device, dtype, rng):
+    check(device, (24, 20), *sample(rng, dtype, (2, 45, 70, 130), scales=(0.15, 0.4)))
 
 
 @given(st.data(), st.integers(1, 3), some.dtypes, st.booleans())
-def test_random(data, rank, dtype, windowed):
+def test_random(device, data, rank, dtype, windowed):
     rng = np.random.default_rng(data.draw(st.integers(0, 999)))
     batch, channels = data.draw(st.integers(1, 4)), data.draw(st.sampled_from([1, 2, 3, 18]))
     shape = (batch, channels, *data.draw(some.spatial_sizes(rank)))
     scales = data.draw(st.sampled_from([(0.02, 0.2), (0.2, 2), (1, 1), (1, 9)]))
     values = [data.draw(some.arrays(shape, dtype)), *sample(rng, dtype, shape, scales)[1:]]
     patch = data.draw(some.per_axis(st.integers(1, 40 // rank), rank))
-    check(PERFORM, patch, *values, *(some_window(rng, shape) if windowed else ()))
+    check(device, patch, *values, *(some_window(rng, shape) if windowed else ()))
 
 
 @pytest.mark.parametrize("index", [1, 2])
-def test_one_geometry_gradient_alone(backend, rng, index):
+def test_one_geometry_gradient_alone(linker, rng, index):
     values = sample(rng, "float64", (3, 2, 20, 21))
     inputs = symbols(values)
     gradient = pytensor.grad(po.attention_crop(*inputs, 4).sum(), inputs[index])
-    function = backend.function(inputs, gradient)
+    function = linker.function(inputs, gradient)
     outputs = [n.outputs for n in function.maker.fgraph.apply_nodes if "Geometry" in str(n.op)]
     assert list(map(len, outputs)) == [1]
     expected = reference.attention_crop(*values, 4)[1](np.ones((3, 2, 4, 4)))[index]
-    for result in backend.calls(function, *values):
+    for result in linker.calls(function, *values):
         assert_close(result, expected, TOLERANCE["float64"])
 
 
@@ -128,20 +128,20 @@ def test_unreached_nan_has_no_effect(backend, dtype, rng):
             np.testing.assert_array_equal(result, value)
 
 
-def test_nan_reaches_only_nearby_patch_pixels():
+def test_nan_reaches_only_nearby_patch_pixels(device):
     x = np.ones((1, 1, 40, 40))
     x[0, 0, 5, 5] = np.nan
-    for y, *_ in run_pass(PERFORM, "float32", x, [[19.5, 19.5]], [[1, 1]], patch=40):
+    for y, *_ in run_pass(device, "float32", x, [[19.5, 19.5]], [[1, 1]], patch=40):
         assert (
             np.argwhere(np.isnan(y[0, 0])).tolist() == (np.argwhere(np.ones((7, 7))) + 2).tolist()
         )
 
 
-def test_geometry_keeps_its_precision_far_into_a_signal(rng):
+def test_geometry_keeps_its_precision_far_into_a_signal(device, rng):
     x = rng.standard_normal((1, 1, 3_000_000), dtype="float32")
     location, scale = np.array([[2_999_000.25]], "float32"), np.array([[0.37]], "float32")
     expected = reference.attention_crop(x[..., -2000:], location - 2_998_000, scale, 16)[0]
-    for y in PERFORM.run(partial(po.attention_crop, patch_shape=16), x, location, scale):
+    for y in device.run(partial(po.attention_crop, patch_shape=16), x, location, scale):
         assert_close(y, expected, 1e-6)
 
 

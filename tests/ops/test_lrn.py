@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests import reference
 from tests import strategies as some
-from tests.backends import PERFORM
 
 
 def check(backend, x, **options):
@@ -40,14 +39,19 @@ def test_linkers(backend, dtype, rng, shape, options):
         )
     ),
 )
-def test_random(data, sizes, options):
+def test_random(device, data, sizes, options):
     batch, channels = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 40))
     shape = some.data_shape(batch, channels, sizes, options["channels_last"])
-    check(PERFORM, data.draw(some.arrays(shape, data.draw(some.dtypes))), **options)
+    check(device, data.draw(some.arrays(shape, data.draw(some.dtypes))), **options)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((2, 90, 40), 31), ((1, 1800, 2), 1700)])
+def test_wide_windows(device, dtype, rng, shape, size):
+    check(device, rng.standard_normal(shape, dtype=dtype), size=size, alpha=1)
 
 
 @pytest.mark.parametrize("beta", [0.75, 0.5, 1, 0.123, -0.4, 2.5])
-def test_power_is_accurate_over_the_whole_range(dtype, beta):
+def test_power_is_accurate_over_the_whole_range(device, dtype, beta):
     info = np.finfo(dtype)
     x = np.geomspace(info.tiny**0.49, info.max**0.49, 4001).astype(dtype).reshape(1, 1, -1)
     for k in (1.0, float(info.tiny)):
@@ -55,17 +59,17 @@ def test_power_is_accurate_over_the_whole_range(dtype, beta):
             factor = (k + x.astype(np.longdouble) ** 2) ** np.longdouble(-beta)
             expected = (x * factor).astype(dtype)
         normal = (info.tiny < factor) & (factor < info.max) & np.isfinite(expected)
-        for y in PERFORM.run(partial(po.lrn, size=1, alpha=1, beta=beta, k=k), x):
+        for y in device.run(partial(po.lrn, size=1, alpha=1, beta=beta, k=k), x):
             np.testing.assert_allclose(
                 y[normal], expected[normal], rtol=6 * info.eps, atol=info.tiny
             )
 
 
-def test_non_finite_values_stay_in_their_windows(dtype):
+def test_non_finite_values_stay_in_their_windows(device, dtype):
     x = np.ones((1, 9, 20), dtype)
     x[0, 1, 3], x[0, 7, 4] = np.nan, np.inf
     with np.errstate(invalid="ignore"):
-        check(PERFORM, x, size=3, alpha=1)
+        check(device, x, size=3, alpha=1)
 
 
 @pytest.mark.parametrize(

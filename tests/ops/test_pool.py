@@ -53,15 +53,16 @@ def test_indices(backend, rng, dtype):
         ((1, 2, 131, 60), dict(kernel_size=4, stride=1, padding="same")),
         ((1, 3, 5000), dict(kernel_size=2, stride=5)),
         ((1, 1, 40, 21, 20), dict(kernel_size=2, dilation=2, stride=3)),
+        ((2, 3, 23, 21), dict(kernel_size=17, stride=5, padding=16)),
         ((1, 2, 1100, 1000), dict(kernel_size=(1100, 1000))),
     ],
 )
-def test_several_tiles(rng, dtype, shape, options, channels_last):
+def test_several_tiles(device, rng, dtype, shape, options, channels_last):
     x = reference.last(rng.standard_normal(shape, dtype=dtype) + 1, channels_last).copy()
-    options = options | dict(channels_last=channels_last)
-    check(PERFORM, "max_pool", x, **options)
-    check(PERFORM, "avg_pool", x, count_include_pad=False, **options)
-    check_indices(PERFORM, x, **options)
+    options, device = options | dict(channels_last=channels_last), device.once()
+    check(device, "max_pool", x, **options)
+    check(device, "avg_pool", x, count_include_pad=False, **options)
+    check_indices(device, x, **options)
 
 
 @st.composite
@@ -86,14 +87,14 @@ def poolings(draw):
 
 
 @given(poolings(), st.booleans())
-def test_random_averages(pooling, count_include_pad):
+def test_random_averages(device, pooling, count_include_pad):
     x, options, valid = pooling
     assume(valid)
-    check(PERFORM, "avg_pool", x, count_include_pad=count_include_pad, **options)
+    check(device, "avg_pool", x, count_include_pad=count_include_pad, **options)
 
 
 @given(poolings(), st.booleans())
-def test_random_maxima(pooling, awkward):
+def test_random_maxima(device, pooling, awkward):
     x, options, valid = pooling
     if not valid:
         with pytest.raises(ValueError, match=r"must fit in x|holds only padding"):
@@ -101,17 +102,17 @@ def test_random_maxima(pooling, awkward):
         return
     if awkward:
         x = np.select([x > 1.5, x < 0], [np.nan, -np.inf], x.round()).astype(x.dtype)
-    check(PERFORM, "max_pool", x, **options)
-    check_indices(PERFORM, x, **options)
+    check(device, "max_pool", x, **options)
+    check_indices(device, x, **options)
 
 
 @pytest.mark.parametrize(
     "dtype", ["bool", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))]
 )
-def test_integers_keep_their_type_and_range(rng, dtype):
+def test_integers_keep_their_type_and_range(device, rng, dtype):
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     x = rng.choice(np.array([low, low + 1, high - 1, high], dtype), (2, 3, 7, 6))
-    check_indices(PERFORM, x, kernel_size=2, padding=1)
+    check_indices(device, x, kernel_size=2, padding=1)
 
 
 def test_integer_input_has_a_zero_gradient():
@@ -132,6 +133,12 @@ def test_nan_wins(backend, place):
     for y, dx in backend.run_pass(window_of_two, x.reshape(1, 1, 2, 2), upstream=ones):
         assert np.isnan(y.item())
         assert dx.ravel().tolist() == np.eye(4)[place].tolist()
+
+
+def test_ties_and_nan_in_a_large_window(device, rng, dtype):
+    x = rng.integers(0, 40, (2, 3, 900)).astype(dtype)
+    x[0, 0, [401, 333, 700]], x[1, 1] = np.nan, -np.inf
+    check_indices(device, x, kernel_size=500, stride=99, padding=490)
 
 
 def test_padding_never_beats_minus_infinity(backend):
@@ -172,16 +179,17 @@ def test_more_samples_than_a_grid_axis(backend, rng):
     check(backend, "max_pool", rng.standard_normal((65536, 1, 2, 2)), kernel_size=2)
 
 
-def test_huge_window_with_a_small_result(rng):
+def test_huge_window_with_a_small_result(device, rng):
     x = rng.standard_normal((1, 2, 3, 4))
     pool = partial(po.max_pool2d, kernel_size=2**40, padding=2**39 - 1, stride=2**40)
-    for y, dx in PERFORM.run_pass(pool, x, upstream=np.ones((1, 2, 1, 1))):
+    for y, dx in device.run_pass(pool, x, upstream=np.ones((1, 2, 1, 1))):
         np.testing.assert_array_equal(y, x.max((2, 3), keepdims=True))
         np.testing.assert_array_equal(dx, x == y)
 
 
 @pytest.mark.huge
-def test_past_two_billion_elements(backend, rng):
+def test_past_two_billion_elements(backend, rng, monkeypatch):
+    monkeypatch.setenv("CUDA_SIM_MEMORY", str(2**34))
     x = np.zeros((2049, 1, 1024, 1024), "float32")
     x[-1] = rng.standard_normal(x.shape[1:])
     inputs = symbols([x])

@@ -6,10 +6,10 @@
 #include "core/error.h"
 
 // Applies a macro to every element type that arrays may have.
-#define PO_FOR_EACH_TYPE(F)                                                               \
-  F(float)                                                                                \
-  F(double) F(int8_t) F(int16_t) F(int32_t) F(int64_t) F(uint8_t) F(uint16_t) F(uint32_t) \
-      F(uint64_t)
+#define PO_FOR_EACH_TYPE(F) \
+  F(float)                  \
+  F(double)                 \
+  F(int8_t) F(int16_t) F(int32_t) F(int64_t) F(uint8_t) F(uint16_t) F(uint32_t) F(uint64_t)
 
 namespace po {
 

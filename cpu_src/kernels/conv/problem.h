@@ -14,6 +14,20 @@ struct Problem {
   bool flip, channels_last;
 };
 
+// The integers after the window's: groups and flip. For a transposed convolution, `data` is y.
+inline Problem problem_of(const WindowOptions& options, const Shape& data, const Shape& w,
+                          bool transposed) {
+  const bool last = options.channels_last;
+  const int rank = options.rank;
+  const i64 groups = options.extra[0];
+  Shape kernel;
+  for (int d = 0; d < rank; ++d) kernel.append(w[d + (last ? 0 : 2)]);
+  const Window window =
+      transposed ? options.slide_back(data, kernel) : options.slide(data, kernel, false);
+  const i64 in_channels = w[last ? rank : 1], out_channels = w[last ? rank + 1 : 0] / groups;
+  return {data[0], groups, in_channels, out_channels, window, options.extra[1] != 0, last};
+}
+
 // No size is zero. A bias may be null.
 template <class T>
 struct Algorithm {

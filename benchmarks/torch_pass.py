@@ -1,0 +1,86 @@
+"""One pass of a workload, output and every gradient, in PyTorch."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from our_pass import Pass
+from workloads import Workload
+
+
+def dense_crop(xp: Any, x: Any, location: Any, scale: Any, patch_shape: tuple[int, ...]) -> Any:
+    """The cropper's formula with one matrix product per axis; `xp` is torch or jax.numpy."""
+    for axis, patch in enumerate(patch_shape):
+        size = x.shape[2 + axis]
+        zoom = scale[:, axis, None, None]
+        offsets = xp.arange(patch, dtype=x.dtype)[:, None] - (patch - 1) / 2
+        centre = location[:, axis, None, None] + offsets / zoom
+        sigma = 0.5 / xp.clip(zoom, None, 1)
+        u = (xp.arange(size, dtype=x.dtype) - centre) / sigma
+        weights = xp.exp(-0.5 * u * u) / (math.sqrt(2 * math.pi) * sigma)
+        axes = "xyz"[: len(patch_shape)]
+        x = xp.einsum(f"np{axes[axis]},nc{axes}->nc{axes.replace(axes[axis], 'p')}", weights, x)
+    return x
+
+
+@contextmanager
+def flushed_denormals() -> Iterator[None]:
+    """For PyTorch alone: the dense weights' tails would otherwise slow it severalfold."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def start_torch_threads() -> None:
+    """Threads inherit the flush mode when they start, and PyTorch sets it for the caller only.
+
+    Our kernels share those threads, but give them the caller's mode while they run.
+    """
+    with flushed_denormals():
+        torch.ones(1 << 20).exp().sum()
+
+
+def torch_output(work: Workload, inputs: list[Any]) -> Any:
+    rank = len(work.shape) - 2
+    if work.family == "convolution":
+        return getattr(F, f"conv{rank}d")(*inputs, **work.options)
+    if work.family == "max pool":
+        return getattr(F, f"max_pool{rank}d")(*inputs, work.size, **work.options)
+    if work.family == "LRN":
+        return F.local_response_norm(*inputs, work.size, **work.options)
+    return dense_crop(torch, *inputs, work.size)
+
+
+def pytorch(
+    work: Workload,
+    inputs: list[np.ndarray],
+    upstream: np.ndarray,
+    channels_last: bool = False,
+    device: str = "cpu",
+) -> Pass:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    *tensors, cotangent = (
+        torch.from_numpy(v)
+        .to(device)
+        .contiguous(memory_format=formats.get(v.ndim, torch.contiguous_format))
+        for v in [*inputs, upstream]
+    )
+    for tensor in tensors:
+        tensor.requires_grad_()
+
+    # For the cropper's aranges. It slows every call a little, so the CPU goes without.
+    on_device = nullcontext if device == "cpu" else partial(torch.device, device)
+
+    def run() -> list[Any]:
+        with flushed_denormals(), on_device():
+            output = torch_output(work, tensors)
+            return [output.detach(), *torch.autograd.grad(output, tensors, cotangent)]
+
+    return run

@@ -1,0 +1,78 @@
+// Index arithmetic and sums across a block.
+#pragma once
+
+#include "device/kernel.h"
+
+#define PO_DEVICE __device__ __forceinline__
+
+namespace po::cuda {
+
+inline constexpr unsigned kAllLanes = 0xffffffff;
+
+template <class T>
+PO_DEVICE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+PO_DEVICE T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+PO_DEVICE unsigned high_product(unsigned a, unsigned b) { return __umulhi(a, b); }
+PO_DEVICE unsigned long high_product(unsigned long a, unsigned long b) { return __umul64hi(a, b); }
+
+template <class I>
+PO_DEVICE I operator/(I n, const Divisor<I>& d) {
+  return (high_product(Unsigned<I>(n), d.multiplier) + Unsigned<I>(n)) >> d.shift;
+}
+
+template <class I>
+PO_DEVICE I ceil_div(I n, const Divisor<I>& d) {
+  return (n + d.value - 1) / d;
+}
+
+// Takes the fastest-changing coordinate off a flat index.
+template <class I>
+PO_DEVICE I peel(I& index, const Divisor<I>& size) {
+  const I rest = index / size, coordinate = index - rest * size.value;
+  index = rest;
+  return coordinate;
+}
+
+template <class I>
+PO_DEVICE I peel(I& index, I size) {
+  if (size == 1) return 0;
+  const I rest = Unsigned<I>(index) / Unsigned<I>(size), coordinate = index - rest * size;
+  index = rest;
+  return coordinate;
+}
+
+// Calls body(i) for each i < count, with neighbouring threads on neighbouring i.
+template <class I, class Body>
+PO_DEVICE void for_each_index(I count, const Body& body) {
+  const Unsigned<I> step = Unsigned<I>(gridDim.x) * kThreads;
+  for (Unsigned<I> i = Unsigned<I>(blockIdx.x) * kThreads + threadIdx.x; i < Unsigned<I>(count);
+       i += step) {
+    body(I(i));
+  }
+}
+
+// The block is `width` columns, a power of two. The first `width` threads get their column's
+// sum, in a fixed order. Every thread must call this; `scratch` holds kThreads values.
+template <class T>
+PO_DEVICE T column_sum(T value, int width, T* scratch) {
+  for (int apart = kWarp / 2; apart >= width; apart /= 2) {
+    value += __shfl_down_sync(kAllLanes, value, apart);
+  }
+  scratch[threadIdx.x] = value;
+  __syncthreads();
+  const int step = greater(width, kWarp);
+  if (int(threadIdx.x) < width) {
+    for (int i = threadIdx.x + step; i < kThreads; i += step) value += scratch[i];
+  }
+  __syncthreads();
+  return value;
+}
+
+}  // namespace po::cuda

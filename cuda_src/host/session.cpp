@@ -1,0 +1,188 @@
+#include "host/session.h"
+
+#include <cxxabi.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "device/kernel.h"
+
+namespace po::cuda {
+namespace {
+
+// A few waves for each multiprocessor even out the blocks' times. Kernels loop over the rest.
+constexpr i64 kBlocksPerMultiprocessor = 32;
+
+// Mirrored by _Request in pytensor_ops/_native/cuda.py.
+struct Request {
+  enum Kind : i64 { kBegin, kAllocate, kCompile, kEnd } kind;
+  i64 value;  // Asks with bytes or a kernel's index. Answers with multiprocessors or an address.
+  // Left as it is if a signal ends the callback before Python can catch that.
+  i64 status = PO_INTERRUPTED;
+  const char* text = "interrupted";  // The error, or the compiled kernel's symbol.
+};
+
+void (*serve)(Request*) = nullptr;
+const Launcher* launchers = nullptr;
+
+std::vector<Compiled*>& all_kernels() {
+  static std::vector<Compiled*> kernels;
+  return kernels;
+}
+
+Request ask(Request::Kind kind, i64 value = 0) {
+  Request request{kind, value};
+  serve(&request);
+  if (request.status != PO_OK) fail(static_cast<po_status>(request.status), request.text);
+  return request;
+}
+
+// Returns whether it was interrupted. It must finish anyway: PyCUDA aborts at exit if a context
+// is still current.
+bool end_session() {
+  for (bool interrupted = false;; interrupted = true) {
+    Request request{Request::kEnd, 0};
+    serve(&request);
+    if (request.status != PO_INTERRUPTED) return interrupted;
+  }
+}
+
+CUfunc_st* load(const Compiled& kernel) {
+  const auto& kernels = all_kernels();
+  const Request image =
+      ask(Request::kCompile, std::find(kernels.begin(), kernels.end(), &kernel) - kernels.begin());
+  CUmod_st* module = nullptr;
+  CUfunc_st* function = nullptr;
+  int result = driver().cuModuleLoadData(&module, reinterpret_cast<const void*>(image.value));
+  if (result == 0) result = driver().cuModuleGetFunction(&function, module, image.text);
+  if (result != 0) fail_in_driver(result, "load " + kernel.expression);
+  return function;
+}
+
+}  // namespace
+
+Overrides overrides;
+
+Compiled::Compiled(const char* file, const char* function, const char* mangled_struct, i64 size)
+    : file(file), argument_size(size) {
+  char* name = abi::__cxa_demangle(mangled_struct, nullptr, nullptr, nullptr);
+  argument = name ? name : mangled_struct;
+  std::free(name);
+  const size_t parameters = std::min(argument.find('<'), argument.size());
+  expression = "po::cuda::" + (function + argument.substr(parameters));
+  all_kernels().push_back(this);
+}
+
+Launcher::Launcher(const char* name, void (*launch)(Session&, const po_call&))
+    : name(name), launch(launch), next(launchers) {
+  launchers = this;
+}
+
+void Session::run(void (*launcher)(Session&, const po_call&)) {
+  std::exception_ptr error;
+  const auto attempt = [&] {
+    multiprocessors_ = ask(Request::kBegin).value;
+    launcher(*this, call_);
+    // The first of these waits for the kernels, and so reports their faults.
+    for (const auto& [to, from, bytes] : downloads_) {
+      const int result = driver().cuMemcpyDtoH_v2(to, reinterpret_cast<size_t>(from), bytes);
+      if (result != 0) fail_in_driver(result, "finish on the GPU");
+    }
+  };
+  // Not `...`: CPython ends a daemon thread in a callback by unwinding it.
+  try {
+    attempt();
+  } catch (const Error&) {
+    error = std::current_exception();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  if (end_session()) fail(PO_INTERRUPTED, "interrupted");
+  if (error) std::rethrow_exception(error);
+}
+
+void* Session::allocate(i64 bytes) {
+  return bytes ? reinterpret_cast<void*>(ask(Request::kAllocate, bytes).value) : nullptr;
+}
+
+void Session::upload(void* to, const void* from, i64 bytes) {
+  const int result =
+      bytes ? driver().cuMemcpyHtoD_v2(reinterpret_cast<size_t>(to), from, bytes) : 0;
+  if (result != 0) fail_in_driver(result, "copy an input to the GPU");
+}
+
+void* Session::output_memory(const po_tensor& tensor) {
+  if (!on_host_) return tensor.data;
+  const i64 bytes = Shape(tensor).elements() * (tensor.dtype % 256);
+  void* memory = allocate(bytes);
+  if (memory) downloads_.push_back({tensor.data, memory, bytes});
+  return memory;
+}
+
+const void* Session::require_contiguous(const po_tensor& tensor) const {
+  const Shape shape = tensor;
+  for (int d = 0; d < shape.rank() && shape.elements() > 0; ++d) {
+    const i64 stride = shape.product(d + 1, shape.rank()) * (tensor.dtype % 256);
+    require(shape[d] == 1 || tensor.strides[d] == stride, "a device array must be C-contiguous");
+  }
+  return tensor.data;
+}
+
+const void* Session::view(const po_tensor& tensor, Shape& strides) {
+  const Shape shape = tensor;
+  const i64 item = tensor.dtype % 256;
+  i64 low = 0, high = item;
+  for (int d = 0; d < shape.rank(); ++d) {
+    (tensor.strides[d] < 0 ? low : high) += (shape[d] - 1) * tensor.strides[d];
+  }
+  const i64 elements = shape.elements();
+  const bool as_it_is = elements > 0 && (!on_host_ || (high - low) / item <= elements);
+  for (int d = 0; d < shape.rank(); ++d) {
+    strides.append(as_it_is ? tensor.strides[d] / item : shape.product(d + 1, shape.rank()));
+  }
+  if (!as_it_is) return nullptr;
+  if (!on_host_) return tensor.data;
+  char* memory = static_cast<char*>(allocate(high - low));
+  upload(memory, static_cast<const char*>(tensor.data) + low, high - low);
+  return memory - low;
+}
+
+void Session::launch(Compiled& kernel, i64 blocks, const void* argument) {
+  if (blocks == 0) return;
+  if (!kernel.handle) kernel.handle = load(kernel);
+  void* arguments[] = {const_cast<void*>(argument)};
+  const unsigned grid = std::min(blocks, multiprocessors_ * kBlocksPerMultiprocessor);
+  // On the legacy default stream, so memory can go back to the pool while kernels still use it.
+  const int result = driver().cuLaunchKernel(kernel.handle, grid, 1, 1, kThreads, 1, 1, 0, nullptr,
+                                             arguments, nullptr);
+  if (result != 0) fail_in_driver(result, "launch " + kernel.expression);
+  ++kernel.launches;
+}
+
+void run(const po_call& call, bool on_host) {
+  for (const Launcher* launcher = launchers; launcher; launcher = launcher->next) {
+    if (std::strcmp(launcher->name, call.kernel) == 0) {
+      return Session(call, on_host).run(launcher->launch);
+    }
+  }
+  fail(PO_RUNTIME_ERROR, "there is no CUDA kernel '", call.kernel, "'; compile without cuda_ops");
+}
+
+extern "C" {
+
+PO_EXPORT void po_cuda_use_service(void (*service)(Request*)) { serve = service; }
+
+PO_EXPORT void po_cuda_override(int wide, int conv_tile) { overrides = {wide != 0, conv_tile}; }
+
+// Gives the file, expression and argument, and the argument's size and the launches so far.
+// Returns 0 past the last kernel.
+PO_EXPORT int po_cuda_describe(i64 index, const char** texts, i64* numbers) {
+  if (index >= static_cast<i64>(all_kernels().size())) return 0;
+  const Compiled& kernel = *all_kernels()[index];
+  texts[0] = kernel.file, texts[1] = kernel.expression.c_str(), texts[2] = kernel.argument.c_str();
+  numbers[0] = kernel.argument_size, numbers[1] = kernel.launches;
+  return 1;
+}
+}
+
+}  // namespace po::cuda

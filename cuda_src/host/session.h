@@ -1,0 +1,112 @@
+// One call's use of the GPU: the context, the arrays and the kernels.
+//
+// PyCUDA owns the context and the memory, and Python compiles the kernels. A session asks for
+// those through one callback, which pytensor_ops/cuda/_service.py serves.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "common/operation.h"
+#include "host/driver.h"
+
+namespace po::cuda {
+
+// A kernel that some launcher can start. Every one is listed, so that tests can compile them all.
+struct Compiled {
+  Compiled(const char* file, const char* function, const char* mangled_struct, i64 size);
+
+  const char* file;
+  // As C++: the kernel with its template arguments, and the struct that it takes.
+  std::string expression, argument;
+  i64 argument_size;
+  std::atomic<CUfunc_st*> handle{nullptr};
+  std::atomic<i64> launches{0};
+};
+
+template <class T>
+struct Strided {
+  const T* data;
+  Shape strides;  // In elements.
+};
+
+class Session {
+ public:
+  // `on_host` is where the call's arrays are. From there, an input is uploaded when asked for.
+  Session(const po_call& call, bool on_host) : call_(call), on_host_(on_host) {}
+  // Makes the context current around `launcher`, downloads, and frees everything.
+  void run(void (*launcher)(Session&, const po_call&));
+
+  bool on_host() const { return on_host_; }
+
+  // Contiguous; null if the call has no input at that index.
+  template <class T>
+  const T* input(int index) {
+    if (index >= call_.n_inputs) return nullptr;
+    const po_tensor& tensor = call_.inputs[index];
+    if (!on_host_) return static_cast<const T*>(require_contiguous(tensor));
+    const i64 bytes = checked_product(Shape(tensor).elements(), sizeof(T));
+    void* memory = allocate(bytes);
+    upload(memory, Contiguous<T>(tensor).get(), bytes);
+    return static_cast<const T*>(memory);
+  }
+
+  // For a kernel that takes any strides: a broadcast array is then not expanded.
+  template <class T>
+  Strided<T> strided_input(int index) {
+    Shape strides;
+    const void* data = view(call_.inputs[index], strides);
+    return {data ? static_cast<const T*>(data) : input<T>(index), strides};
+  }
+
+  // Uninitialised, like workspace. Ask for each output once.
+  template <class T>
+  T* output(int index) {
+    return static_cast<T*>(output_memory(call_.outputs[index]));
+  }
+
+  template <class T>
+  T* workspace(i64 count) {
+    return static_cast<T*>(allocate(checked_product(count, sizeof(T))));
+  }
+
+  void launch(Compiled& kernel, i64 blocks, const void* argument);
+
+ private:
+  struct Download {
+    void *to, *from;
+    i64 bytes;
+  };
+
+  void* allocate(i64 bytes);
+  void upload(void* to, const void* from, i64 bytes);
+  void* output_memory(const po_tensor& tensor);
+  const void* require_contiguous(const po_tensor& tensor) const;
+  // Null if a contiguous copy would be smaller; `strides` are then that copy's.
+  const void* view(const po_tensor& tensor, Shape& strides);
+
+  const po_call& call_;
+  const bool on_host_;
+  i64 multiprocessors_ = 0;
+  std::vector<Download> downloads_;
+};
+
+// A static one of these gives a GPU to the Op whose `kernel` is `name`. `launch` is called only
+// for a validated call, and never for empty outputs.
+struct Launcher {
+  Launcher(const char* name, void (*launch)(Session&, const po_call&));
+  const char* name;
+  void (*launch)(Session&, const po_call&);
+  const Launcher* next;
+};
+
+// Lets tests reach every variant of a kernel with small arrays.
+struct Overrides {
+  bool wide = false;  // 64-bit indices.
+  int conv_tile = -1;
+};
+extern Overrides overrides;
+
+void run(const po_call& call, bool on_host);
+
+}  // namespace po::cuda

@@ -1,0 +1,87 @@
+"""Serves the native launchers: see cuda_src/host/session.h.
+
+It is installed on import, since a function from Numba's cache calls the library directly.
+"""
+
+import ctypes
+import threading
+from contextlib import suppress
+from typing import Any
+
+from pytensor_ops._native.call import ERRORS
+from pytensor_ops._native.library import core
+from pytensor_ops.cuda import _device, _kernels
+
+_STATUS = {kind: status for status, kind in ERRORS.items()}
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        ("kind", ctypes.c_int64),
+        ("value", ctypes.c_int64),
+        ("status", ctypes.c_int64),
+        ("text", ctypes.c_void_p),
+    )
+
+
+class _Session(threading.local):
+    """What a thread holds during one call. Each method answers with a number and a text."""
+
+    def __init__(self) -> None:
+        self.gpu: Any = None
+        self.is_current = False
+        self.blocks: list[Any] = []
+        # Native code reads these after the answer.
+        self.image = self.text = ctypes.create_string_buffer(0)
+
+    def begin(self, _: int) -> tuple[int, str]:
+        self.gpu = _device.gpu()
+        # Python checks for Ctrl-C after a call, so the flag is always changed before it.
+        self.is_current = True
+        try:
+            self.gpu.context.push()
+        except self.gpu.driver.Error:
+            self.is_current = False
+            raise
+        return self.gpu.multiprocessors, ""
+
+    def allocate(self, size: int) -> tuple[int, str]:
+        self.blocks.append(self.gpu.allocate(size))
+        return int(self.blocks[-1]), ""
+
+    def compile(self, index: int) -> tuple[int, str]:
+        cubin = _kernels.cubin(_kernels.all_kernels()[index], self.gpu.architecture)
+        self.image = ctypes.create_string_buffer(cubin.image)
+        return ctypes.addressof(self.image), cubin.symbol
+
+    def end(self, _: int) -> tuple[int, str]:
+        self.blocks.clear()
+        if self.is_current:
+            # After a kernel's fault the driver may refuse, and that fault is the error to report.
+            with suppress(self.gpu.driver.Error):
+                self.is_current = False
+                self.gpu.context.pop()
+        return 0, ""
+
+
+_session = _Session()
+# By Request::Kind.
+_METHODS = (_Session.begin, _Session.allocate, _Session.compile, _Session.end)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.POINTER(_Request))
+def _serve(pointer: Any) -> None:
+    request = pointer.contents
+    try:
+        request.value, text = _METHODS[request.kind](_session, request.value)
+        status = 0
+    except Exception as error:
+        kind = MemoryError if isinstance(error, MemoryError) else RuntimeError
+        status, text = _STATUS[kind], str(error)
+    except KeyboardInterrupt:
+        return  # The request starts out as interrupted.
+    _session.text = ctypes.create_string_buffer(text.encode(errors="replace"))
+    request.text, request.status = ctypes.addressof(_session.text), status
+
+
+core.po_cuda_use_service(_serve)

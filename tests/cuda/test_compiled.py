@@ -1,0 +1,41 @@
+"""What NVRTC makes of every kernel. This needs no GPU."""
+
+import re
+
+import pytest
+
+from pytensor_ops.cuda import _kernels
+
+pytestmark = pytest.mark.cuda
+KERNELS = sorted(_kernels.all_kernels())
+THREADS = int(re.search(r"kThreads = (\d+)", (_kernels.SOURCES / "device/kernel.h").read_text())[1])
+
+
+def number_before(words, log):
+    return int(re.search(rf"(\d+) {words}", log)[1])
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda k: k.expression.replace("po::cuda::", ""))
+def test_fits_a_block_without_spilling(kernel, architecture):
+    log = _kernels.cubin(kernel, architecture).log
+    assert f"sm_{architecture}" in log and "warning" not in log
+    registers = -(-number_before("registers", log) // 8) * 8
+    blocks = 2 if kernel.file == "conv.cu" else 1
+    assert blocks * THREADS * registers <= 64 << 10
+    assert "smem" not in log or number_before("bytes smem", log) <= 48 << 10
+    # A stack frame would be an array that missed the registers.
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
+
+
+def test_every_source_file_has_kernels():
+    assert {k.file for k in KERNELS} == {path.name for path in _kernels.SOURCES.glob("*.cu")}
+
+
+@pytest.mark.parametrize(
+    "change", [dict(argument_size=8), dict(argument="po::cuda::SumByChannel<double>")]
+)
+def test_a_kernel_that_differs_from_its_launcher_is_refused(change):
+    [kernel] = [k for k in KERNELS if k.expression.endswith("sum_by_channel<float>")]
+    with pytest.raises(RuntimeError, match="does not match its launcher"):
+        _kernels.cubin(kernel._replace(**change), 80)

@@ -1,0 +1,102 @@
+"""What only the CUDA kernels have: tiles, splits and index widths. tests/ops has the rest."""
+
+from functools import partial
+
+import numpy as np
+import pytensor
+import pytest
+from pytensor.graph.traversal import toposort
+
+import pytensor_ops as po
+from pytensor_ops.cuda import _arrays, _device, _kernels
+from pytensor_ops.ops._base import NativeOp
+from tests import gpu, reference
+from tests.backends import CUDA, PERFORM, TOLERANCE, assert_close, symbols
+from tests.families import FAMILIES, each_family
+
+pytestmark = pytest.mark.cuda
+TILES = range(5)
+
+
+def check_tile(tile, dtype, channels_last, x, w, **options):
+    rng = np.random.default_rng(tile)
+    x, w, bias = (rng.standard_normal(shape, dtype=dtype) for shape in (x, w, w[0]))
+    if channels_last:
+        x, w = np.moveaxis(x, 1, -1).copy(), np.moveaxis(w, (0, 1), (-1, -2)).copy()
+    y, pullback = reference.conv(x, w, bias, channels_last=channels_last, **options)
+    dy = rng.standard_normal(y.shape, dtype=dtype)
+    build = partial(po.conv2d, channels_last=channels_last, **options)
+    variants = [dict(tile=tile), dict(tile=tile, reverse=True)]
+    function = CUDA.compile_pass(build, [x, w, bias])
+    first, second = gpu.calls(function, x, w, bias, dy, variants=variants)
+    for result, again, expected in zip(first, second, [y, *pullback(dy)], strict=True):
+        assert_close(result, expected, TOLERANCE[dtype])
+        assert result.tobytes() == again.tobytes()
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("tile", TILES)
+def test_each_tile_with_ragged_edges(tile, dtype, channels_last):
+    # More than one tile each way, more than one table of steps, phases and groups.
+    shapes = (3, 62, 13, 15), (262, 31, 3, 3)
+    check_tile(tile, dtype, channels_last, *shapes, groups=2, stride=(1, 2), padding=1, flip=True)
+
+
+def test_a_split_of_several_tables(dtype):
+    check_tile(2, dtype, False, (2, 2, 270, 260), (5, 2, 1, 2))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_depthwise_with_a_multiplier_and_many_taps(dtype, channels_last):
+    options = dict(groups=13, padding=(2, 5), dilation=(1, 2), stride=(2, 1), flip=True)
+    check_tile(0, dtype, channels_last, (6, 13, 29, 23), (39, 1, 4, 5), **options)
+
+
+def test_every_kernel_can_be_reached(rng):
+    before = _kernels.all_kernels()
+    first_logged = gpu.launch_count()
+    for dtype in ("float32", "float64"):
+        for family in FAMILIES:
+            inputs = symbols(values := family.values(dtype))
+            first = pytensor.grad((family.build(*inputs) ** 2).sum(), inputs)
+            second = pytensor.grad((first[0] ** 2).sum(), inputs[0])
+            function = CUDA.function(inputs, [*first, second])
+            variants = [
+                {"wide": True},
+                *({"tile": t} for t in (TILES if "conv" in family.name else [0])),
+            ]
+            list(gpu.calls(function, *values, variants=variants))
+        x = rng.standard_normal((1, 1, 300), dtype=dtype)
+        CUDA.run(lambda x: [po.max_pool1d(x, 300), po.avg_pool1d(x, 300)], x)
+        CUDA.run_pass(po.conv1d, x, x, upstream=x[..., :1])
+        CUDA.run(lambda v: list(po.crop_window([9], v, v, [2])), x[0].T)
+    for dtype in (f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)):
+        CUDA.run(partial(po.max_pool1d, kernel_size=2), np.ones((1, 1, 2), dtype))
+
+    after = _kernels.all_kernels()
+    assert [a.expression for a, b in zip(after, before, strict=True) if a == b] == []
+    if gpu.simulator:
+        logged = map(gpu.simulator.sim_launch_name, range(first_logged, gpu.launch_count()))
+        assert len(set(logged)) == len(after)
+
+
+@each_family
+def test_arrays_on_the_device(family):
+    """There the launchers can read no values, so the cropper sizes its workspace otherwise."""
+    inputs = symbols(values := family.values())
+    y = family.build(*inputs)
+    outputs = [y, *pytensor.grad(None, inputs, known_grads={y: y})]
+    nodes = [node for node in toposort(outputs) if isinstance(node.op, NativeOp)]
+    for node in nodes:
+        known = PERFORM.function(inputs, [*node.inputs, *node.outputs])(*values)
+        given, expected = known[: len(node.inputs)], known[len(node.inputs) :]
+        shape_index = node.op.shape_index(given)
+        with _device.gpu():
+            arrays = [v if i == shape_index else _arrays.upload(v) for i, v in enumerate(given)]
+            launch = _arrays.Launch(node, arrays)
+            launch()
+            results = [output.get() for output in launch.outputs]
+            del arrays, launch
+        for result, value in zip(results, expected, strict=True):
+            assert_close(result, value, 1e-12)
+    assert len(nodes) >= 2

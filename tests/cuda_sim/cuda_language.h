@@ -1,0 +1,66 @@
+// The part of CUDA C++ that our kernels use, for the host's compiler.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "threads.h"
+
+// The headers then hide their host parts, as they do from NVRTC.
+#define __CUDACC_RTC__
+
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+// Blocks run one after another. The driver finds these by name, to fill them with NaN.
+#define __shared__ static
+
+#define threadIdx sim::position.thread
+#define blockIdx sim::position.block
+#define gridDim sim::position.grid
+#define __syncthreads() sim::barrier(__LINE__)
+
+using std::ceil, std::exp, std::floor, std::fma, std::fmax, std::fmin, std::isfinite, std::log,
+    std::pow, std::sqrt;
+
+template <class T>
+T rsqrt(T x) {
+  return 1 / sqrt(static_cast<long double>(x));
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long>(a) * b >> 32; }
+
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+
+inline float __int_as_float(int bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned delta) {
+  unsigned long bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = sim::shuffle_down(mask, bits, delta);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+namespace sim {
+
+template <class Argument>
+constexpr Entry entry(void (*kernel)(Argument)) {
+  using Kernel = decltype(kernel);
+  const auto call = [](void (*function)(), const void* argument) {
+    reinterpret_cast<Kernel>(function)(*static_cast<const Argument*>(argument));
+  };
+  return {reinterpret_cast<void (*)()>(kernel), call, sizeof(Argument)};
+}
+
+}  // namespace sim

@@ -1,0 +1,148 @@
+// One warp at a time runs as far as it can, so a missing barrier shows in one order or the other.
+#include "threads.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+#ifdef __x86_64__
+// Ten times faster than ucontext, which saves the signal mask.
+extern "C" void sim_switch(void** save, void* resume);
+asm(R"(
+  .text
+  sim_switch:
+    push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+    mov %rsi, %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+    ret
+)");
+#else
+#include <ucontext.h>
+#endif
+
+namespace sim {
+
+Position position;
+
+namespace {
+
+constexpr unsigned kWarp = 32, kMostThreads = 1024;
+// Not a multiple of a page, so that the stacks' tops do not all share a few cache sets.
+constexpr size_t kStackBytes = (64 << 10) + 320;
+
+#ifdef __x86_64__
+struct Context {
+  void* top;
+
+  void start(char* stack, void (*function)()) {
+    // Six registers, the function, and a return address that is never used.
+    void** frame = reinterpret_cast<void**>(stack + kStackBytes) - 8;
+    frame[6] = reinterpret_cast<void*>(function), frame[7] = nullptr;
+    top = frame;
+  }
+  void switch_to(Context& other) { sim_switch(&top, other.top); }
+};
+#else
+struct Context {
+  ucontext_t state;
+
+  void start(char* stack, void (*function)()) {
+    getcontext(&state);
+    state.uc_stack = {stack, 0, kStackBytes};
+    makecontext(&state, function, 0);
+  }
+  void switch_to(Context& other) { swapcontext(&state, &other.state); }
+};
+#endif
+
+enum class State { kReady, kAtBarrier, kAtShuffle, kDone };
+
+struct Fiber {
+  Context context;
+  State state;
+  int line;
+  unsigned mask, delta;
+  unsigned long sent, received;
+};
+
+Fiber fibers[kMostThreads];
+Context scheduler;
+const Entry* running;
+const void* running_argument;
+
+Fiber& current() { return fibers[position.thread.x]; }
+
+void wait_as(State state) {
+  current().state = state;
+  current().context.switch_to(scheduler);
+}
+
+void thread_main() {
+  running->call(running->kernel, running_argument);
+  wait_as(State::kDone);
+}
+
+const char* run_warp(unsigned first, unsigned lanes, bool reversed) {
+  Fiber* warp = fibers + first;
+  for (;;) {
+    unsigned shuffling = 0;
+    for (unsigned i = 0; i < lanes; ++i) {
+      position.thread.x = first + (reversed ? lanes - 1 - i : i);
+      if (current().state == State::kReady) scheduler.switch_to(current().context);
+      if (current().state == State::kAtShuffle) shuffling |= 1u << position.thread.x % kWarp;
+    }
+    if (!shuffling) return nullptr;
+    for (unsigned lane = 0; lane < lanes; ++lane) {
+      if (!(shuffling >> lane & 1)) continue;
+      if (warp[lane].mask != shuffling) return "a shuffle names lanes that are absent";
+      const unsigned source = lane + warp[lane].delta;
+      warp[lane].received = warp[source < kWarp ? source : lane].sent;
+      warp[lane].state = State::kReady;
+    }
+  }
+}
+
+}  // namespace
+
+void barrier(int line) {
+  current().line = line;
+  wait_as(State::kAtBarrier);
+}
+
+unsigned long shuffle_down(unsigned mask, unsigned long bits, unsigned delta) {
+  current().mask = mask, current().sent = bits, current().delta = delta;
+  wait_as(State::kAtShuffle);
+  return current().received;
+}
+
+const char* run_block(const Entry& entry, const void* argument, unsigned threads, bool reversed) {
+  static char* const stacks =
+      static_cast<char*>(mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (stacks == MAP_FAILED) std::abort();
+  running = &entry, running_argument = argument;
+  for (unsigned t = 0; t < threads; ++t) {
+    fibers[t].context.start(stacks + t * kStackBytes, thread_main);
+    fibers[t].state = State::kReady;
+  }
+  const unsigned warps = (threads + kWarp - 1) / kWarp;
+  for (;;) {
+    for (unsigned i = 0; i < warps; ++i) {
+      const unsigned first = (reversed ? warps - 1 - i : i) * kWarp;
+      const unsigned lanes = threads - first < kWarp ? threads - first : kWarp;
+      if (const char* error = run_warp(first, lanes, reversed)) return error;
+    }
+    const bool done = fibers[0].state == State::kDone;
+    for (unsigned t = 0; t < threads; ++t) {
+      if ((fibers[t].state == State::kDone) != done ||
+          (!done && fibers[t].line != fibers[0].line)) {
+        return "the threads of a block do not all reach the same barrier";
+      }
+      fibers[t].state = State::kReady;
+    }
+    if (done) return nullptr;
+  }
+}
+
+}  // namespace sim

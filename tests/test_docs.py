@@ -1,0 +1,46 @@
+"""The examples in the README, the manual, the docstrings and examples/ run."""
+
+import doctest
+import re
+from operator import attrgetter
+
+import matplotlib.image
+import pytensor
+import pytest
+
+import pytensor_ops as po
+from tests.backends import QUICK, named
+from tests.processes import ROOT, python
+
+PUBLIC = [name for name in po.__all__ if callable(getattr(po, name))]
+
+
+@pytest.mark.cuda
+def test_readme_examples_print_what_they_say(capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    promised = re.findall(r"^print\(.*\)  # (.*)$", "".join(blocks), re.MULTILINE)
+    exec("".join(blocks), {})
+    assert promised and capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.parametrize("name", [*PUBLIC, *named("cuda.devices")])
+def test_docstring_example(name):
+    test = doctest.DocTestParser().get_doctest(attrgetter(name)(po).__doc__, {}, name, None, None)
+    with pytensor.config.change_flags(mode=QUICK):
+        failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+def test_the_reference_names_every_function():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in PUBLIC if not re.search(rf"\b{name}\b", reference)] == []
+
+
+def test_the_demo_learns(tmp_path):
+    picture = tmp_path / "glimpses.png"
+    # Uncompiled, as compiling would take longer than these few steps.
+    options = dict(PYTENSOR_FLAGS="linker=vm,cxx=", MPLCONFIGDIR=str(tmp_path))
+    output = python("examples/attention_digits.py", "--steps=400", "--picture", picture, **options)
+    learned, fixed = map(float, re.findall(r"([\d.]+)%", output))
+    assert learned > 60 and learned > fixed + 15
+    assert matplotlib.image.imread(picture).std() > 0.1

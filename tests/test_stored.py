@@ -1,0 +1,56 @@
+"""What earlier releases pickled still opens."""
+
+import gzip
+import pickle
+
+import pytensor
+import pytest
+
+from pytensor_ops.ops._base import NativeOp
+from tests.backends import CUDA, assert_close
+from tests.fixtures.record import FOLDER
+from tests.processes import script
+
+
+def op_classes(cls=NativeOp):
+    own = {cls.__name__} if "kernel" in vars(cls) else set()
+    return own.union(*map(op_classes, cls.__subclasses__()))
+
+
+def fixtures():
+    paths = sorted(FOLDER.glob(f"format*-pytensor{pytensor.__version__}.pkl.gz"))
+    assert paths, "no fixture for this PyTensor: run python -m tests.fixtures.record"
+    return paths
+
+
+@pytest.mark.cuda
+def test_a_function_compiled_for_the_gpu_stays_there():
+    for path in fixtures():
+        stored = pickle.loads(gzip.decompress(path.read_bytes()))
+        _, values, recorded = stored["functions"][0]
+        for results in CUDA.calls(stored["cuda"], *values):
+            for result, value in zip(results, recorded, strict=True):
+                assert_close(result, value, 1e-11)
+
+
+def test_fixtures_give_their_recorded_results():
+    stored = set()
+    for path in fixtures():
+        # The package is imported by the pickle alone, as in a user's process.
+        stored.update(
+            script(f"""
+                import gzip, pickle
+                import numpy as np, pytensor
+                from pytensor.compile.mode import Mode
+                from pytensor.graph.traversal import ancestors
+
+                stored = pickle.load(gzip.open({str(path)!r}))
+                inputs, outputs, *call = stored["graph"]
+                plain = pytensor.function(inputs, outputs, mode=Mode("py", None))
+                for function, values, recorded in [(plain, *call), *stored["functions"]]:
+                    for result, value in zip(function(*values), recorded, strict=True):
+                        np.testing.assert_allclose(result, value, 1e-9, 1e-11, strict=True)
+                print(*(type(v.owner.op).__name__ for v in ancestors(outputs) if v.owner))
+            """).split()
+        )
+    assert op_classes() <= stored
