@@ -98,22 +98,26 @@ class BuildLibraries(build_ext):
             )
         return str(target)
 
-    def build_extension(self, extension: Extension) -> None:
-        if extension.name == CORE:
-            if os.environ.get("PYTENSOR_OPS_OPENMP") != "0" and self.has_openmp():
-                extension.extra_compile_args.append("-fopenmp")
-                extension.extra_link_args.append("-fopenmp")
-            else:
-                print("pytensor_ops: without OpenMP, kernels use one thread", file=sys.stderr)
-            extension.extra_link_args.append("-ldl")
+    def build_extensions(self) -> None:
+        [core] = [extension for extension in self.extensions if extension.name == CORE]
+        core.extra_link_args.append("-ldl")
+        if os.environ.get("PYTENSOR_OPS_OPENMP") != "0" and self.has_openmp():
+            core.extra_compile_args.append("-fopenmp")
+            core.extra_link_args.append("-fopenmp")
+        else:
+            print("pytensor_ops: without OpenMP, kernels use one thread", file=sys.stderr)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = [pool.submit(self.compile_source, extension, str(s)) for s in extension.sources]
-        self.compiler.link_shared_object(
-            [job.result() for job in jobs],
-            self.get_ext_fullpath(extension.name),
-            extra_postargs=extension.extra_link_args,
-            target_lang="c++",
-        )
+            jobs = [
+                [pool.submit(self.compile_source, extension, str(s)) for s in extension.sources]
+                for extension in self.extensions
+            ]
+        for extension, objects in zip(self.extensions, jobs, strict=True):
+            self.compiler.link_shared_object(
+                [job.result() for job in objects],
+                self.get_ext_fullpath(extension.name),
+                extra_postargs=extension.extra_link_args,
+                target_lang="c++",
+            )
 
 
 CORE_SOURCES = [

@@ -204,8 +204,9 @@ __global__ void __launch_bounds__(kThreads) crop_spread(const __grid_constant__ 
   });
 }
 
+// Left to itself, the compiler would spill to fit a third block.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     crop_correlate(const __grid_constant__ CropCorrelate<T> a) {
   __shared__ double scratch[kThreads];
   const Crop<T>& crop = a.step.crop;

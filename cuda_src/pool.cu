@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+// Left to itself, the compiler would spill to fit more blocks.
 template <class T, class I, Pooling Kind>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(I) == 4 ? 4 : 2)
     pool_backward(const __grid_constant__ PoolBackward<T, I, Kind> a) {
   const Pool<T, I>& p = a.pool;
   for_each_index(p.threads, [&](I index) {

@@ -39,7 +39,9 @@ def test_the_reference_names_every_function():
 def test_the_demo_learns(tmp_path):
     picture = tmp_path / "glimpses.png"
     # Uncompiled, as compiling would take longer than these few steps.
-    options = dict(PYTENSOR_FLAGS="linker=vm,cxx=", MPLCONFIGDIR=str(tmp_path))
+    options = dict(
+        PYTENSOR_FLAGS="linker=py,optimizer_excluding=fusion,cxx=", MPLCONFIGDIR=str(tmp_path)
+    )
     output = python("examples/attention_digits.py", "--steps=400", "--picture", picture, **options)
     learned, fixed = map(float, re.findall(r"([\d.]+)%", output))
     assert learned > 60 and learned > fixed + 15

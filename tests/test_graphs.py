@@ -154,9 +154,9 @@ def test_shared_random_and_numpy_arguments():
     np.testing.assert_allclose(result, drawn[..., ::2] + drawn[..., 1::2] + 0.5)
 
 
-def test_equal_ops_merge_and_different_ones_do_not(backend):
+def test_equal_ops_merge_and_different_ones_do_not(linker):
     x = pt.matrix()
-    function = backend.function([x], [po.lrn(x, 3), po.lrn(x, 3), po.lrn(x, 3, k=2)])
+    function = linker.function([x], [po.lrn(x, 3), po.lrn(x, 3), po.lrn(x, 3, k=2)])
     assert len(native_ops(function)) == 2
     first, _, other = function([[1.0]])
     assert first > other

@@ -29,7 +29,7 @@ thread_local std::string last_error;
 class GilRelease {
  public:
   explicit GilRelease(bool worth_it) {
-    if (!worth_it || !gil.check || !gil.check()) return;
+    if (!worth_it) return;
     // `check` always says yes once a subinterpreter has existed; `ensure` makes it true.
     state_ = gil.ensure();
     thread_ = gil.save_thread();
@@ -110,6 +110,7 @@ int allocate_and_run(const po_call* call, int (*run)(const po_call*)) {
 
 int run_on_gpu(const po_call* call, bool on_host) {
   if (count_elements(call->outputs, call->n_outputs) == 0) return PO_OK;
+  // Even without the GIL: this keeps a foreign thread's Python state alive between callbacks.
   const GilRelease release(true);
   return guarded(*call, [&] { cuda::run(*call, on_host); });
 }
@@ -129,7 +130,7 @@ PO_EXPORT int po_run_cpu(const po_call* call) {
   const double written = count_elements(call->outputs, call->n_outputs);
   if (written == 0) return PO_OK;
   const double read = count_elements(call->inputs, call->n_inputs);
-  const GilRelease release(read + written >= kElementsToReleaseGil);
+  const GilRelease release(read + written >= kElementsToReleaseGil && gil.check());
   return guarded(*call, [&] { find_kernel(*call).run_cpu(*call); });
 }
 

@@ -13,7 +13,7 @@ namespace {
 // A few waves for each multiprocessor even out the blocks' times. Kernels loop over the rest.
 constexpr i64 kBlocksPerMultiprocessor = 32;
 
-// Mirrored by _Request in pytensor_ops/_native/cuda.py.
+// Mirrored by _Request in pytensor_ops/cuda/_service.py.
 struct Request {
   enum Kind : i64 { kBegin, kAllocate, kCompile, kEnd } kind;
   i64 value;  // Asks with bytes or a kernel's index. Answers with multiprocessors or an address.
@@ -40,11 +40,13 @@ Request ask(Request::Kind kind, i64 value = 0) {
 // Returns whether it was interrupted. It must finish anyway: PyCUDA aborts at exit if a context
 // is still current.
 bool end_session() {
-  for (bool interrupted = false;; interrupted = true) {
+  // Bounded, since at Python's recursion limit the callback can never start.
+  for (int attempt = 0; attempt < 10; ++attempt) {
     Request request{Request::kEnd, 0};
     serve(&request);
-    if (request.status != PO_INTERRUPTED) return interrupted;
+    if (request.status != PO_INTERRUPTED) return attempt > 0;
   }
+  return true;
 }
 
 CUfunc_st* load(const Compiled& kernel) {

@@ -1,7 +1,6 @@
 """The kernels that the launchers can start, compiled on first use and cached on disk."""
 
 import ctypes
-import itertools
 import logging
 import os
 import re
@@ -33,16 +32,19 @@ class CudaKernel(NamedTuple):
     launches: int
 
 
-def describe(index: int) -> CudaKernel | None:
+def _describe(index: int) -> CudaKernel | None:
     texts, numbers = (ctypes.c_char_p * 3)(), (ctypes.c_int64 * 2)()
     if not core.po_cuda_describe(ctypes.c_int64(index), texts, numbers):
         return None
-    file, expression, argument = (text.decode() for text in texts)
+    file, expression, argument = ((text or b"").decode() for text in texts)
     return CudaKernel(file, expression, argument, *numbers)
 
 
 def all_kernels() -> list[CudaKernel]:
-    return list(filter(None, itertools.takewhile(bool, map(describe, itertools.count()))))
+    kernels: list[CudaKernel] = []
+    while kernel := _describe(len(kernels)):
+        kernels.append(kernel)
+    return kernels
 
 
 def included_files(name: str) -> dict[str, str]:

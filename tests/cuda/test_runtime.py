@@ -1,5 +1,6 @@
 """Starting CUDA, failing to, and cleaning up."""
 
+import ctypes
 import logging
 import os
 import re
@@ -9,6 +10,8 @@ import pytensor
 import pytest
 
 import pytensor_ops as po
+from pytensor_ops._native import call
+from pytensor_ops._native.library import core
 from pytensor_ops.cuda import _device, _kernels, _nvrtc
 from tests import gpu
 from tests.backends import CUDA, Backend, symbols
@@ -115,6 +118,19 @@ print(driver.Context.get_current() == own); own.pop()"""
     assert run(source) == ["0.5", "0.5", "True"]
 
 
+def test_a_thread_that_python_did_not_start():
+    # As a sampler written in Rust calls Numba's code.
+    y, node = np.empty_like(X), lrn_function("cuda").maker.fgraph.outputs[0].owner
+    operand = call.Operand("float64", X.shape, X)
+    described = call.validated(node.op.native(), [operand], node.op.results(node.inputs))
+    described.outputs[0].data = y.ctypes.data
+    libc, thread, status = ctypes.CDLL(None), ctypes.c_ulong(), ctypes.c_long()
+    libc.pthread_create(ctypes.byref(thread), None, core.po_run_cuda, ctypes.byref(described))
+    libc.pthread_join(thread, ctypes.byref(status))
+    assert ctypes.c_int(status.value).value == 0
+    np.testing.assert_allclose(y, lrn_function("perform")(X))
+
+
 def test_ctrl_c_ends_a_loop_and_leaves_cuda_usable():
     source = """
 import signal
@@ -162,7 +178,9 @@ def test_failures_leak_nothing_and_the_function_recovers(mode, monkeypatch):
     assert_nothing_is_held()
 
 
-def test_more_than_the_card_holds():
+@pytest.mark.parametrize("pooled", [False, True])
+def test_more_than_the_card_holds(pooled, monkeypatch):
+    monkeypatch.setattr(_device.gpu(), "pooled", pooled)
     inputs = symbols(
         values := [np.broadcast_to(1.0, (1, 1, 2**44)), np.ones((1, 1)), np.full((1, 1), 1e-14)]
     )
@@ -170,6 +188,7 @@ def test_more_than_the_card_holds():
     with pytest.raises(MemoryError, match="on the GPU"):
         function(*values)
     assert function(*values[:2], np.ones((1, 1))).item() > 0.9
+    po.release_memory()
 
 
 @simulated

@@ -35,7 +35,7 @@ LOADED = "[corner + row * lrn.inner];\n    }\n    __syncthreads();"
         ("lrn.result[corner +", "lrn.result[corner - 1 +", False, "wrote outside its arrays"),
         (LOADED, LOADED.replace("__syncthreads();", ""), False, "Not equal to tolerance"),
         (LOADED, LOADED.replace("__sync", "if (own_row) __sync"), False, "the same barrier"),
-        ("[kSize];", "[kSize - 64];", True, "out of bounds|global-buffer-overflow"),
+        ("[kSize];", "[kSize - 64];", True, "insufficient space|global-buffer-overflow"),
     ],
     ids=["read overrun", "write overrun", "no barrier", "divergent barrier", "shared overrun"],
 )
