@@ -181,7 +181,8 @@ PO_DEVICE void for_each_slice(const CropStep<T>& step, const Body& body) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) crop_gather(const __grid_constant__ CropGather<T> a) {
+__global__ void __launch_bounds__(kThreads, 3)
+    crop_gather(const __grid_constant__ CropGather<T> a) {
   for_each_slice(a.step, [&](const Slice<T>& s, i64 part) {
     const T start = blank(a.step.crop, s.n);
     s.for_each(part, s.band.patch,

@@ -59,6 +59,8 @@ def included_files(name: str) -> dict[str, str]:
 def options(architecture: int) -> list[str]:
     # A cubin for the exact card, as an older driver refuses a newer compiler's PTX.
     chosen = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ptxas-options=-v"]
+    # Older versions take a generic lambda for host code otherwise.
+    chosen.append("--device-as-default-execution-space")
     # NVRTC's own cache would start the driver, and lose the report of registers.
     return [*chosen, "--no-cache"] if _nvrtc.version() >= (12, 9) else chosen
 
