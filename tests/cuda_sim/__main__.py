@@ -8,6 +8,4 @@ from tests.cuda_sim.build import environment
 if len(sys.argv) < 2:
     sys.exit("usage: [PYTHON=python] [CUDA_SIM_SANITIZE=1] tests/cuda_sim/run COMMAND...")
 variables = environment(sanitized=os.environ.get("CUDA_SIM_SANITIZE") == "1")
-# The caller's PYTHONPATH, without the folder that `run` put first.
-variables["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(":")[2]
 os.execvpe(sys.argv[1], sys.argv[1:], os.environ | variables)
