@@ -98,5 +98,7 @@ def environment(sanitized=False):
         # ASan must come first, and finds the C++ library's functions only if that is there too.
         first = [cxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
         variables["LD_PRELOAD"] = ":".join(first)
+        # ASan's dlopen ignores the run path by which NVRTC finds its builtins.
+        variables["LD_LIBRARY_PATH"] += f":{nvidia_headers('nvidia-cuda-nvrtc').with_name('lib')}"
         variables["ASAN_OPTIONS"] = "detect_leaks=0:detect_stack_use_after_return=0"
     return variables
