@@ -65,7 +65,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.built: $(BUILT_FROM) | $(BIN)/pip
-	@echo "Installing the package; compiling its kernels takes a minute or two."
+	@echo "Installing the package; compiling its kernels takes a few minutes."
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
