@@ -65,7 +65,9 @@ def _build(cuda: int, work: Path) -> Path:
 
     _pip("download", "--no-deps", "--no-binary=pycuda", "--dest", work, f"pycuda=={_VERSION}")
     with tarfile.open(work / f"pycuda-{_VERSION}.tar.gz") as archive:
-        archive.extractall(work, filter="data")
+        # Python has filters from 3.11.4 on.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(work)
     source = work / f"pycuda-{_VERSION}"
     settings = {
         "CUDA_ROOT": str(work),
