@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from our_pass import Pass, check_agreement, make_inputs, make_upstream, our_output
+from our_pass import Pass, check_agreement, compile_pass, make_inputs, make_upstream, our_output
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant
 from workloads import STANDARD, Workload
@@ -73,10 +73,7 @@ def compare(work: Workload, peer: str | None, rounds: int) -> dict[str, float]:
         passes[name] = pytorch(work, inputs, upstream, name == "torch-cl", peer)
         results[name] = [tensor.cpu().numpy() for tensor in passes[name]()]
     if not peer:
-        symbols = [pt.tensor(dtype="float32", shape=v.shape) for v in inputs]
-        output = our_output(work, symbols)
-        gradients = pytensor.grad(None, symbols, known_grads={output: pt.constant(upstream)})
-        results["cpu"] = pytensor.function(symbols, [output, *gradients], mode=Mode("py"))(*inputs)
+        results["cpu"] = compile_pass(work, inputs, Mode("py"))(*inputs, upstream)
     check_agreement(results, "float32")
 
     def head_start() -> None:

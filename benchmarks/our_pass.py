@@ -47,12 +47,12 @@ def make_upstream(work: Workload, inputs: list[np.ndarray]) -> np.ndarray:
     return np.random.default_rng(1).standard_normal(shape, dtype=inputs[0].dtype)
 
 
-def compile_pass(work: Workload, inputs: list[np.ndarray]) -> Any:
+def compile_pass(work: Workload, inputs: list[np.ndarray], mode: Any = None) -> Any:
     symbols = [pt.tensor(dtype=v.dtype.name, shape=(None,) * v.ndim) for v in inputs]
     output = our_output(work, symbols)
     upstream = output.type()
     gradients = pytensor.grad(None, symbols, known_grads={output: upstream})
-    return pytensor.function([*symbols, upstream], [output, *gradients])
+    return pytensor.function([*symbols, upstream], [output, *gradients], mode=mode)
 
 
 def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> Pass:
