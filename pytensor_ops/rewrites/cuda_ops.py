@@ -54,7 +54,7 @@ def po_move_to_gpu(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | N
     return outputs
 
 
-# A failure must raise: PyTensor's default would log it, and leave the Op on the CPU.
+# No callback, so that a failure raises and cannot leave the Op on the CPU.
 _move_graph = in2out(po_move_to_gpu, failure_callback=None)
 
 # After the rewrites that simplify, and before those that work in place or compile inner graphs.
