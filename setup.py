@@ -48,13 +48,13 @@ def files(folder: str, pattern: str) -> list[str]:
     return sorted(path.as_posix() for path in Path(folder).rglob(pattern))
 
 
-def library(name: str, sources: list[str], flags: list[str], *folders: str) -> Extension:
-    headers = [header for folder in ("cpu_src", *folders) for header in files(folder, "*.h")]
+def library(name: str, sources: list[str], flags: list[str]) -> Extension:
+    headers = [*files("cpu_src", "*.h"), *files("cuda_src", "*.h")]
     return Extension(
         name,
         sources=sources,
         depends=[*headers, "pytensor_ops/_native/abi.h", "setup.py"],
-        include_dirs=["cpu_src", "cpu_src/kernels", "pytensor_ops/_native", *folders],
+        include_dirs=["cpu_src", "cpu_src/kernels", "cuda_src", "pytensor_ops/_native"],
         extra_compile_args=FLAGS + flags + EXTRA_FLAGS,
         extra_link_args=[*EXTRA_FLAGS],
         language="c++",
@@ -86,8 +86,13 @@ class BuildLibraries(build_ext):
 
     def compile_source(self, extension: Extension, source: str) -> str:
         folder = str(Path(self.build_temp, extension.name))
-        [target] = self.compiler.object_filenames([source], output_dir=folder)
         newest = max(os.path.getmtime(path) for path in [source, *extension.depends])
+        if source.endswith(".cu"):  # Neither setuptools nor the compiler takes that for C++.
+            wrapper = Path(folder, f"{Path(source).name}.cpp")
+            wrapper.parent.mkdir(parents=True, exist_ok=True)
+            wrapper.write_text(f'#include "{Path(source).name}"\n')
+            source = str(wrapper)
+        [target] = self.compiler.object_filenames([source], output_dir=folder)
         if self.force or not os.path.exists(target) or os.path.getmtime(target) < newest:
             Path(target).parent.mkdir(parents=True, exist_ok=True)
             self.compiler.compile(
@@ -123,13 +128,15 @@ class BuildLibraries(build_ext):
 CORE_SOURCES = [
     *files("cpu_src/core", "*.cpp"),
     *files("cuda_src", "*.cpp"),
+    # A .cu file holds its own launchers, unless they are long enough for a .cpp file beside it.
+    *(name for name in files("cuda_src", "*.cu") if not Path(name).with_suffix(".cpp").exists()),
     *(f"cpu_src/kernels/common/{name}.cpp" for name in ("copy", "shape", "window")),
 ]
 
 setup(
     ext_modules=[
         # Launchers only fill in structs, and build faster with less optimisation.
-        library(CORE, CORE_SOURCES, ["-O2"], "cuda_src"),
+        library(CORE, CORE_SOURCES, ["-O2"]),
         *(
             library(f"pytensor_ops._native.kernels_{isa}", files("cpu_src/kernels", "*.cpp"), flags)
             for isa, flags in ISA_FLAGS.items()

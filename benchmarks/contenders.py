@@ -1,5 +1,7 @@
 """One pass of a workload, output and every gradient, in JAX and in all the contenders."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -39,21 +41,26 @@ def jax_output(work: Workload, x: Any, *others: Any) -> Any:
     return dense_crop(jnp, x, *others, work.size)
 
 
-def jitted_jax(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> Pass:
+def jax_pass(
+    build: Callable[..., Any],
+    inputs: list[np.ndarray],
+    upstream: np.ndarray,
+    fixed: Sequence[np.ndarray] = (),
+) -> Pass:
     @jax.jit
-    def both(arrays: list[Any], cotangent: Any) -> list[Any]:
-        output, pullback = jax.vjp(lambda *a: jax_output(work, *a), *arrays)
+    def both(arrays: list[Any], others: list[Any], cotangent: Any) -> list[Any]:
+        output, pullback = jax.vjp(lambda *a: build(*a, *others), *arrays)
         return [output, *pullback(cotangent)]
 
-    arrays, cotangent = [jnp.asarray(v) for v in inputs], jnp.asarray(upstream)
-    return lambda: jax.block_until_ready(both(arrays, cotangent))
+    arguments = jax.tree.map(jnp.asarray, (inputs, list(fixed), upstream))
+    return lambda: jax.block_until_ready(both(*arguments))
 
 
 def all_passes(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> dict[str, Pass]:
     passes = {
         "ours": ours(work, inputs, upstream),
         "torch": pytorch(work, inputs, upstream),
-        "jax": jitted_jax(work, inputs, upstream),
+        "jax": jax_pass(partial(jax_output, work), inputs, upstream),
     }
     if len(work.shape) > 3:
         passes["torch-cl"] = pytorch(work, inputs, upstream, channels_last=True)

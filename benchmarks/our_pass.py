@@ -1,6 +1,6 @@
 """A workload's data, and its pass through a compiled PyTensor function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,26 @@ def make_upstream(work: Workload, inputs: list[np.ndarray]) -> np.ndarray:
     return np.random.default_rng(1).standard_normal(shape, dtype=inputs[0].dtype)
 
 
-def compile_pass(work: Workload, inputs: list[np.ndarray], mode: Any = None) -> Any:
-    symbols = [pt.tensor(dtype=v.dtype.name, shape=(None,) * v.ndim) for v in inputs]
-    output = our_output(work, symbols)
+def symbols_like(values: Sequence[np.ndarray]) -> list[Any]:
+    return [pt.tensor(dtype=v.dtype.name, shape=(None,) * v.ndim) for v in values]
+
+
+def compile_gradients(
+    build: Callable[..., Any],
+    inputs: Sequence[np.ndarray],
+    fixed: Sequence[np.ndarray] = (),
+    mode: Any = None,
+) -> Any:
+    """(*inputs, *fixed, upstream) -> the output and the gradients of the inputs."""
+    symbols = symbols_like([*inputs, *fixed])
+    output = build(*symbols)
     upstream = output.type()
-    gradients = pytensor.grad(None, symbols, known_grads={output: upstream})
+    gradients = pytensor.grad(None, symbols[: len(inputs)], known_grads={output: upstream})
     return pytensor.function([*symbols, upstream], [output, *gradients], mode=mode)
+
+
+def compile_pass(work: Workload, inputs: list[np.ndarray], mode: Any = None) -> Any:
+    return compile_gradients(lambda *symbols: our_output(work, list(symbols)), inputs, mode=mode)
 
 
 def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> Pass:

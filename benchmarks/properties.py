@@ -96,8 +96,41 @@ def report_overhead() -> None:
         print(f"- Added to a call under {mode}: {', '.join(cells)}.")
 
 
+def report_activations() -> None:
+    """Each activation's kernel beside PyTensor's elementwise loop, alone and after an addition."""
+    x, bias = pt.fmatrix(), pt.fvector()
+    default = pytensor.compile.get_default_mode()
+    kernel = default.excluding("po_fuse_relu")
+    pairs = {
+        "relu(x)": (po.relu(x), pt.maximum(x, 0)),
+        "relu(x + bias)": (po.relu(x + bias), pt.maximum(x + bias, 0)),
+        "sincos(x)": (list(po.sincos(x)), [pt.sin(x), pt.cos(x)]),
+    }
+    for name, (native, plain) in pairs.items():
+        functions = {
+            way: pytensor.function([x, bias], outputs, mode=mode, on_unused_input="ignore")
+            for way, outputs, mode in [
+                ("default", native, default),
+                ("kernel", native, kernel),
+                ("PyTensor's", plain, default),
+            ]
+        }
+        for rows in (64, 4096):
+            values = np.random.default_rng(0).standard_normal((rows + 1, 1024), dtype="float32")
+            calls = {way: partial(f, values[1:], values[0]) for way, f in functions.items()}
+            cells = ", ".join(f"{way} {t * 1e6:.0f} us" for way, t in interleaved(calls).items())
+            print(f"- {name} on {rows}x1024: {cells}.")
+
+
 def report() -> None:
     print("\n### Properties\n")
-    for part in (report_demo, report_crop, report_batch, report_compilation, report_overhead):
+    for part in (
+        report_demo,
+        report_crop,
+        report_activations,
+        report_batch,
+        report_compilation,
+        report_overhead,
+    ):
         part()
         sys.stdout.flush()

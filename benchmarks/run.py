@@ -8,6 +8,7 @@ from collections import defaultdict
 import contenders
 import jax
 import numpy as np
+import operations
 import properties
 import torch
 from measure import Limits, interleaved, machine_limits, processor
@@ -19,6 +20,8 @@ import pytensor_ops as po
 
 # The fastest peer's time over ours, in float32: the geometric mean, and the worst shape.
 TARGETS = {"convolution": (1, 0.7), "max pool": (1.5, 1), "LRN": (15, 8), "cropper": (3, 1.5)}
+
+PARTS = ["standard", "other", "operations", "properties"]
 
 
 def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits: Limits) -> float:
@@ -71,13 +74,11 @@ def main() -> None:
     everything = STANDARD + OTHER
     names = [work.name for work in everything]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "only", nargs="*", help="workloads by name, 'standard', 'other' or 'properties'"
-    )
+    parser.add_argument("only", nargs="*", help=f"workloads by name, or some of {', '.join(PARTS)}")
     parser.add_argument("--dtype", choices=list(AGREEMENT), help="default: both")
     options = parser.parse_args()
-    only = set(options.only or ["standard", "other", "properties"])
-    if unknown := only - {*names, "standard", "other", "properties"}:
+    only = set(options.only or PARTS)
+    if unknown := only - {*names, *PARTS}:
         parser.error(f"unknown: {', '.join(unknown)}. The workloads are {', '.join(names)}")
     chosen = [w for w in everything if {w.name, "standard" if w in STANDARD else "other"} & only]
 
@@ -92,6 +93,8 @@ def main() -> None:
     for dtype in [options.dtype] if options.dtype else AGREEMENT:
         if chosen:
             report(chosen, dtype, limits)
+    if "operations" in only:
+        operations.report()
     if "properties" in only:
         properties.report()
 

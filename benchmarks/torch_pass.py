@@ -1,7 +1,7 @@
 """One pass of a workload, output and every gradient, in PyTorch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -65,22 +65,35 @@ def pytorch(
     channels_last: bool = False,
     device: str = "cpu",
 ) -> Pass:
+    def build(*tensors: Any) -> Any:
+        return torch_output(work, list(tensors))
+
+    return torch_pass(build, inputs, upstream, (), channels_last, device)
+
+
+def torch_pass(
+    build: Callable[..., Any],
+    inputs: list[np.ndarray],
+    upstream: np.ndarray,
+    fixed: Sequence[np.ndarray] = (),
+    channels_last: bool = False,
+    device: str = "cpu",
+) -> Pass:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
-    *tensors, cotangent = (
+    *given, cotangent = (
         torch.from_numpy(v)
         .to(device)
         .contiguous(memory_format=formats.get(v.ndim, torch.contiguous_format))
-        for v in [*inputs, upstream]
+        for v in [*inputs, *fixed, upstream]
     )
-    for tensor in tensors:
-        tensor.requires_grad_()
+    tensors = [tensor.requires_grad_() for tensor in given[: len(inputs)]]
 
     # For the cropper's aranges. It slows every call a little, so the CPU goes without.
     on_device = nullcontext if device == "cpu" else partial(torch.device, device)
 
     def run() -> list[Any]:
         with flushed_denormals(), on_device():
-            output = torch_output(work, tensors)
+            output = build(*given)
             return [output.detach(), *torch.autograd.grad(output, tensors, cotangent)]
 
     return run

@@ -18,7 +18,7 @@ template <class T>
 PO_DEVICE T blank(const Crop<T>& crop, i64 n) {
   bool usable = true;
   for (int d = crop.first_axis; d < 3; ++d) usable &= crop.reaches[3 * n + d].usable;
-  return usable ? T(0) : T(__int_as_float(0x7fffffff));
+  return usable ? T(0) : not_a_number<T>();
 }
 
 // One sample's weights on one axis.

@@ -68,46 +68,25 @@ class Network:
 
         A dense layer that outputs coordinates often never starts to move. This does.
         """
-        x = relu(self.convolve(images, 16, 6, stride=2, padding=2))
-        x = relu(self.convolve(po.max_pool2d(x, 2), 16, 3, padding="same"))
+        x = po.relu(self.convolve(images, 16, 6, stride=2, padding=2))
+        x = po.relu(self.convolve(po.max_pool2d(x, 2), 16, 3, padding="same"))
         scores = self.convolve(x, 1, 5, padding="same").reshape((-1, len(CELL_CENTRES)))
-        return pt.special.softmax(scores, axis=1) @ CELL_CENTRES
+        return po.softmax(scores) @ CELL_CENTRES
 
     def classify(self, glimpse: Tensor) -> Tensor:
-        x = relu(self.convolve(glimpse, 32, 3, padding="same"))
+        x = po.relu(self.convolve(glimpse, 32, 3, padding="same"))
         x = po.max_pool2d(po.lrn(x, 5, alpha=0.1), 2)
-        x = relu(po.max_pool2d(self.convolve(x, 48, 3, padding="same"), 2))
+        x = po.relu(po.max_pool2d(self.convolve(x, 48, 3, padding="same"), 2))
         # A filter as large as its input is a dense layer.
-        x = relu(self.convolve(x, 64, 3))
+        x = po.relu(self.convolve(x, 64, 3))
         return self.convolve(x, 10, 1).reshape((-1, 10))
-
-
-def relu(x: Tensor) -> Tensor:
-    return pt.maximum(x, 0)
-
-
-def adam(loss: Tensor, parameters: list[Tensor], rate: Tensor) -> dict[Tensor, Tensor]:
-    """The updates of one Adam step. Gradients flow through our Ops as through any other."""
-    beta1, beta2, epsilon = np.float32([0.9, 0.999, 1e-8])
-    count = pytensor.shared(np.float32(1))
-    updates = {count: count + 1}
-    for parameter, gradient in zip(parameters, pytensor.grad(loss, parameters), strict=True):
-        mean, square = (
-            pytensor.shared(0 * parameter.get_value(), shape=parameter.type.shape) for _ in range(2)
-        )
-        updates[mean] = beta1 * mean + (1 - beta1) * gradient
-        updates[square] = beta2 * square + (1 - beta2) * gradient**2
-        spread = pt.sqrt(updates[square] / (1 - beta2**count)) + epsilon
-        updates[parameter] = parameter - rate / (1 - beta1**count) * updates[mean] / spread
-    return updates
 
 
 def compile_step(network: Network) -> Callable[..., np.ndarray]:
     """(images, labels, learning rate) -> the loss, updating the network."""
     labels, rate = pt.lvector("labels"), pt.fscalar("rate")
-    is_answer = pt.eq(labels[:, None], np.arange(10))
-    loss = -(pt.special.log_softmax(network.logits, axis=1) * is_answer).sum() / BATCH
-    updates = adam(loss, network.parameters, rate)
+    loss = po.sparse_softmax_cross_entropy(network.logits, labels).mean()
+    updates = po.optim.adam(loss, network.parameters, rate)
     return pytensor.function([network.images, labels, rate], loss, updates=updates)
 
 

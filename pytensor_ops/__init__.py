@@ -1,8 +1,9 @@
-"""Convolution, pooling, local response normalisation and attention cropping for PyTensor."""
+"""Convolution, pooling, attention cropping, losses and optimisers for PyTensor."""
 
-from pytensor_ops import backends, cuda, rewrites  # noqa: F401
+from pytensor_ops import backends, cuda, optim, rewrites  # noqa: F401
 from pytensor_ops._version import __version__
 from pytensor_ops.ops import _vectorize  # noqa: F401
+from pytensor_ops.ops.activations import relu, relu6, sincos
 from pytensor_ops.ops.conv import (
     conv1d,
     conv2d,
@@ -12,6 +13,8 @@ from pytensor_ops.ops.conv import (
     conv_transpose3d,
 )
 from pytensor_ops.ops.crop import attention_crop, crop_window
+from pytensor_ops.ops.flow import horn_schunck
+from pytensor_ops.ops.im2col import col2im, im2col
 from pytensor_ops.ops.lrn import lrn
 from pytensor_ops.ops.pool import (
     avg_pool1d,
@@ -21,6 +24,12 @@ from pytensor_ops.ops.pool import (
     max_pool2d,
     max_pool3d,
 )
+from pytensor_ops.ops.softmax import (
+    log_softmax,
+    softmax,
+    softmax_cross_entropy,
+    sparse_softmax_cross_entropy,
+)
 from pytensor_ops.runtime import release_memory, runtime_info
 
 __all__ = [
@@ -29,6 +38,7 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "col2im",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -37,10 +47,20 @@ __all__ = [
     "conv_transpose3d",
     "crop_window",
     "cuda",
+    "horn_schunck",
+    "im2col",
+    "log_softmax",
     "lrn",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "optim",
     "release_memory",
+    "relu",
+    "relu6",
     "runtime_info",
+    "sincos",
+    "softmax",
+    "softmax_cross_entropy",
+    "sparse_softmax_cross_entropy",
 ]

@@ -23,6 +23,8 @@ MODES = {
     "cuda-numba": get_mode("NUMBA").including("cuda_ops"),
     "cuda-c": get_mode("CVM").including("cuda_ops"),
 }
+# With the rewrites, and nothing to compile.
+REWRITTEN = Mode(linker="py", optimizer="fast_run").excluding("cxx_only", "fusion")
 TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
 
 
@@ -48,6 +50,18 @@ def native_ops(function):
 def symbols(values):
     """Inputs whose shapes are not known until the call."""
     return [pt.tensor(dtype=v.dtype.name, shape=(None,) * v.ndim) for v in values]
+
+
+def graph_of(build, *values):
+    inputs = symbols(values)
+    return inputs, build(*inputs), list(values)
+
+
+def first_line(kind, function, *arguments):
+    with pytest.raises(kind) as raised:
+        function(*arguments)
+    assert raised.type is kind
+    return str(raised.value).splitlines()[0]
 
 
 def assert_close(actual, expected, tolerance, scale=None):
@@ -109,6 +123,15 @@ class Backend:
 
     def run_pass(self, build, *values, upstream):
         return list(self.calls(self.compile_pass(build, values), *values, upstream))
+
+    def check_error(self, build, good, bad, message):
+        """Bad values give the message while building and at the call, and do no harm."""
+        inputs = symbols(good)
+        function = self.function(inputs, build(*inputs))
+        before = function(*good)
+        assert first_line(ValueError, build, *bad) == message
+        assert first_line(ValueError, function, *bad) == message
+        np.testing.assert_array_equal(function(*good), before)
 
     def check(self, build, reference, *values, least_scale=0.0):
         """The output and every gradient agree with the reference, in value and in type."""

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import gpu
-from tests.backends import Backend, named
+from tests.backends import QUICK, Backend, named
 
 # Seeded. For a longer search: pytest --hypothesis-profile=thorough
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -64,6 +64,13 @@ def linker(request):
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def plain_inner_graphs():
+    """They are otherwise compiled in the default mode, which takes long."""
+    with pytensor.config.change_flags(mode=QUICK):
+        yield
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from pytensor.gradient import hessian_vector_product, pushforward, verify_grad
 
 import pytensor_ops as po
 from tests.backends import PERFORM, QUICK, Backend, assert_close, native_ops, symbols
-from tests.families import FAMILIES, each_family
+from tests.families import BY_NAME, each_family
 
+pytestmark = pytest.mark.usefixtures("plain_inner_graphs")
 verify = partial(verify_grad, mode=QUICK, eps=1e-7, abs_tol=1e-5, rel_tol=1e-5)
 
 
@@ -103,7 +104,7 @@ def test_hessian_vector_product(device, family):
 
 def test_second_derivatives_compile(linker):
     # One graph with the Ops that only second derivatives use, and as few others as possible.
-    inputs = symbols(values := FAMILIES[-1].values())
+    inputs = symbols(values := BY_NAME["crop"].values())
     y = po.max_pool2d(po.lrn(po.attention_crop(*inputs, 4), 3, alpha=1), 2)
     dx = pytensor.grad(None, inputs[0], known_grads={y: y})
     second = pytensor.grad(None, inputs[0], known_grads={dx: dx})
@@ -157,7 +158,7 @@ def test_pushforward_of_an_input_used_twice(rng):
     ],
 )
 def test_only_the_gradient_asked_for_is_computed(name, index, expected):
-    [family] = [family for family in FAMILIES if family.name == name]
+    family = BY_NAME[name]
     inputs = symbols(family.values())
     y = family.build(*inputs)
     upstream = y.type()

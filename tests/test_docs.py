@@ -13,6 +13,7 @@ from tests.backends import QUICK, named
 from tests.processes import ROOT, python
 
 PUBLIC = [name for name in po.__all__ if callable(getattr(po, name))]
+PUBLIC += [f"optim.{name}" for name in po.optim.__all__]
 
 
 @pytest.mark.cuda

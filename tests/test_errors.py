@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_ops as po
-from tests.backends import MODES, Backend, named, symbols
+from tests.backends import MODES, Backend, first_line, named, symbols
 
 X, W, GEOMETRY = np.ones((2, 4, 6, 6)), np.ones((4, 4, 3, 3)), np.ones((2, 2))
 GOOD = {
@@ -231,13 +231,6 @@ BAD_SHAPES = {
         ],
     ),
 }
-
-
-def first_line(kind, function, *arguments):
-    with pytest.raises(kind) as raised:
-        function(*arguments)
-    assert raised.type is kind
-    return str(raised.value).splitlines()[0]
 
 
 @pytest.mark.parametrize("name", BAD_SHAPES)

@@ -14,10 +14,8 @@ from pytensor.tensor.blockwise import Blockwise
 
 import pytensor_ops as po
 from tests import gpu, reference
-from tests.backends import PERFORM, QUICK, Backend, assert_close, native_ops, symbols
-from tests.families import FAMILIES, each_family
-
-REWRITTEN = Mode(linker="py", optimizer="fast_run").excluding("cxx_only", "fusion")
+from tests.backends import PERFORM, QUICK, REWRITTEN, Backend, assert_close, native_ops, symbols
+from tests.families import BY_NAME, FAMILIES, each_family
 
 
 def with_gradients(family, inputs):
@@ -72,7 +70,7 @@ def test_the_c_linker_reuses_a_fitting_buffer():
 
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool", "lrn", "crop"])
 def test_zero_channels(backend, name):
-    [family] = [family for family in FAMILIES if family.name == name]
+    family = BY_NAME[name]
     x, *others = family.values()
     values = [x[..., :0] if name == "avg_pool" else x[:, :0], *others]
     inputs = symbols(values)
@@ -160,13 +158,6 @@ def test_equal_ops_merge_and_different_ones_do_not(linker):
     assert len(native_ops(function)) == 2
     first, _, other = function([[1.0]])
     assert first > other
-
-
-@pytest.fixture
-def plain_inner_graphs():
-    """They are otherwise compiled in the default mode, which takes long."""
-    with pytensor.config.change_flags(mode=QUICK):
-        yield
 
 
 @pytest.mark.usefixtures("plain_inner_graphs")

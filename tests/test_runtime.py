@@ -13,19 +13,8 @@ from threadpoolctl import threadpool_limits
 import pytensor_ops as po
 from pytensor_ops._native import library
 from tests.backends import PERFORM, Backend, symbols
+from tests.families import LARGE
 from tests.processes import python, script
-
-# Large enough to be shared out, with each way of dividing the work.
-LARGE = {
-    "conv": (partial(po.conv2d, padding=1), (5, 70, 19, 20), (90, 70, 3, 3), (90,)),
-    "conv of one sample": (partial(po.conv2d, stride=2), (1, 24, 61, 50), (40, 24, 3, 3)),
-    "blur": (po.conv2d, (1, 1, 300, 200), (1, 1, 9, 9), (1,)),
-    "depthwise": (partial(po.conv2d, groups=20), (3, 20, 40, 40), (20, 1, 3, 3)),
-    "max_pool": (partial(po.max_pool2d, kernel_size=3, stride=1), (2, 9, 150, 150)),
-    "avg_pool": (partial(po.avg_pool2d, kernel_size=3, stride=2), (2, 9, 150, 150)),
-    "lrn": (partial(po.lrn, alpha=1), (1, 20, 71, 53)),
-    "crop": (partial(po.attention_crop, patch_shape=30), (3, 12, 50, 50), (3, 2), (3, 2)),
-}
 
 
 def large_pass(backend, name):

@@ -13,7 +13,7 @@ from tests.processes import script
 
 
 def op_classes(cls=NativeOp):
-    own = {cls.__name__} if "kernel" in vars(cls) else set()
+    own = set() if cls.__name__.endswith("Op") else {cls.__name__}  # Only base classes end so.
     return own.union(*map(op_classes, cls.__subclasses__()))
 
 

@@ -94,17 +94,39 @@ int guarded(const po_call& call, const Body& body) {
   }
 }
 
+// The input whose memory an output points to, if any.
+const po_tensor* offered_input(const po_call& call, const po_tensor& output) {
+  for (i64 i = 0; output.data && i < call.n_inputs; ++i) {
+    if (call.inputs[i].data == output.data) return call.inputs + i;
+  }
+  return nullptr;
+}
+
+bool can_hold(const po_tensor& input, const po_tensor& output) {
+  bool fits = input.dtype == output.dtype && input.ndim == output.ndim;
+  for (i64 d = input.ndim - 1, stride = input.dtype % 256; fits && d >= 0; --d) {
+    fits = input.shape[d] == output.shape[d] && (input.shape[d] == 1 || input.strides[d] == stride);
+    stride *= input.shape[d];
+  }
+  return fits;
+}
+
 int allocate_and_run(const po_call* call, int (*run)(const po_call*)) {
   int status = po_infer(call);
   if (status != PO_OK) return status;
   i64 allocated = 0;
   status = guarded(*call, [&] {
     for (; allocated < call->n_outputs; ++allocated) {
-      call->outputs[allocated].data = allocate(output_bytes(call->outputs[allocated]));
+      po_tensor& output = call->outputs[allocated];
+      const po_tensor* offered = offered_input(*call, output);
+      if (!offered || !can_hold(*offered, output)) output.data = allocate(output_bytes(output));
     }
   });
   if (status == PO_OK) status = run(call);
-  while (status != PO_OK && allocated > 0) po_free(call->outputs[--allocated].data);
+  while (status != PO_OK && allocated > 0) {
+    const po_tensor& output = call->outputs[--allocated];
+    if (!offered_input(*call, output)) po_free(output.data);
+  }
   return status;
 }
 

@@ -6,8 +6,6 @@
 namespace po::conv {
 namespace {
 
-constexpr const char* kUpstream = "the output's gradient";
-
 // Sizes may be unknown. For a transposed convolution, `y` is the data and `x` the result.
 struct Validated {
   Problem problem;

@@ -7,8 +7,6 @@
 namespace po::pool {
 namespace {
 
-constexpr const char* kUpstream = "the output's gradient";
-
 // Dilated taps can step right over a short input.
 void require_real_elements(const WindowAxis& axis, int d) {
   if (!known(axis.in) || axis.dilation <= axis.in) return;

@@ -57,7 +57,7 @@ void run_channel_sum(const po_call& call) {
 
 void infer(const po_call& call) {
   const po_tensor& data = call.inputs[0];
-  require_type(data, "the output's gradient", data.dtype, std::max<i64>(data.ndim, 2));
+  require_type(data, kUpstream, data.dtype, std::max<i64>(data.ndim, 2));
   set_output(call, 0, data.dtype, {data.shape[call.integers[0] ? data.ndim - 1 : 1]});
 }
 

@@ -19,6 +19,17 @@ PO_DEVICE T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// NVRTC has no INFINITY or NAN.
+template <class T>
+PO_DEVICE T infinity() {
+  return __int_as_float(0x7f800000);
+}
+
+template <class T>
+PO_DEVICE T not_a_number() {
+  return __int_as_float(0x7fc00000);
+}
+
 PO_DEVICE unsigned high_product(unsigned a, unsigned b) { return __umulhi(a, b); }
 PO_DEVICE unsigned long high_product(unsigned long a, unsigned long b) { return __umul64hi(a, b); }
 

@@ -9,6 +9,8 @@ namespace po {
 using i64 = long;
 }
 #else
+#include <math.h>
+
 #include "core/error.h"
 #endif
 

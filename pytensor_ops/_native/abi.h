@@ -47,7 +47,8 @@ PO_EXPORT int po_run_cpu(const po_call* call);
 PO_EXPORT int po_run_cuda(const po_call* call);
 // Only launches, on the legacy default stream. The arrays are on the device, and contiguous.
 PO_EXPORT int po_launch_cuda(const po_call* call);
-// These two validate and run, into outputs that the caller must give to po_free on success.
+// These two validate and run, into outputs that the caller must give to po_free on success. An
+// output whose `data` is set to an input's keeps that, if the input is dense and of its shape.
 PO_EXPORT int po_allocate_and_run_cpu(const po_call* call);
 PO_EXPORT int po_allocate_and_run_cuda(const po_call* call);
 

@@ -28,6 +28,8 @@ class Kernel(NamedTuple):
     integers: tuple[int, ...]
     reals: tuple[float, ...]
     device: str  # "cpu" or "cuda", as in the names of abi.h.
+    # (output, input) pairs. The output takes that input's memory if it is dense and writable.
+    overwrites: tuple[tuple[int, int], ...] = ()
 
 
 class Operand(NamedTuple):
@@ -127,11 +129,13 @@ def run(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Result]) -> lis
     arrays = [np.asarray(value) for value in inputs]
     arrays = [np.require(array, array.dtype.newbyteorder("="), "A") for array in arrays]
     call = validated(kernel, [Operand(a.dtype.str, a.shape, a) for a in arrays], results)
+    offered = {i: arrays[j] for i, j in kernel.overwrites if arrays[j].flags.carray}
     outputs = []
     for i, (dtype, ndim) in enumerate(results):
-        shape = call.outputs[i].shape[:ndim]
+        shape = tuple(call.outputs[i].shape[:ndim])
+        fits = i in offered and (offered[i].shape, offered[i].dtype) == (shape, dtype)
         try:
-            outputs.append(np.empty(shape, dtype))
+            outputs.append(offered[i] if fits else np.empty(shape, dtype))
         except MemoryError:
             size = int(np.prod(shape)) * np.dtype(dtype).itemsize
             raise MemoryError(f"{kernel.function}: cannot allocate {size} bytes") from None

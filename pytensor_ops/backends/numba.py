@@ -23,6 +23,7 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_
 
 from pytensor_ops._native import library
 from pytensor_ops._native.call import ERRORS, Kernel, Result, dtype_code, last_error
+from pytensor_ops.backends import _numba_updates  # noqa: F401
 from pytensor_ops.ops._base import NativeOp
 
 llvmlite.binding.load_library_permanently(str(library.find("core")))
@@ -58,8 +59,7 @@ def _struct(builder: ir.IRBuilder, struct_type: ir.Type, values: Sequence[ir.Val
     return struct
 
 
-def _describe_input(context: Any, builder: ir.IRBuilder, array_type: Any, value: Any) -> ir.Value:
-    array = context.make_array(array_type)(context, builder, value)
+def _describe_input(builder: ir.IRBuilder, array_type: Any, array: Any) -> ir.Value:
     shape, strides = (
         _on_stack(builder, _INT, cgutils.unpack_tuple(builder, sizes, array_type.ndim))
         for sizes in (array.shape, array.strides)
@@ -69,9 +69,10 @@ def _describe_input(context: Any, builder: ir.IRBuilder, array_type: Any, value:
     return _struct(builder, _TENSOR, [data, dtype, _INT(array_type.ndim), shape, strides])
 
 
-def _describe_output(builder: ir.IRBuilder, result: Result) -> ir.Value:
+def _describe_output(builder: ir.IRBuilder, result: Result, offered: Any) -> ir.Value:
     shape = _on_stack(builder, _INT, [_INT(0)] * result.ndim)
-    fields = [_POINTER(None), _INT(dtype_code(result.dtype)), _INT(result.ndim), shape]
+    data = _POINTER(None) if offered is None else builder.bitcast(offered.data, _POINTER)
+    fields = [data, _INT(dtype_code(result.dtype)), _INT(result.ndim), shape]
     return _struct(builder, _TENSOR, [*fields, _POINTER(None)])
 
 
@@ -97,17 +98,41 @@ def _adopt_output(context: Any, builder: ir.IRBuilder, array_type: Any, tensor: 
     return array._getvalue()
 
 
+def _take_output(
+    context: Any, builder: ir.IRBuilder, array_type: Any, tensor: Any, offered: Any
+) -> ir.Value:
+    """The `offered` array if the library wrote to that, else a new one."""
+    if offered is None:
+        return _adopt_output(context, builder, array_type, tensor)
+    result = cgutils.alloca_once(builder, offered._getvalue().type)
+    data = builder.bitcast(offered.data, _POINTER)
+    reused = builder.icmp_unsigned("==", data, builder.extract_value(tensor, 0))
+    with builder.if_else(reused) as (then, otherwise):
+        with then:
+            context.nrt.incref(builder, array_type, offered._getvalue())
+            builder.store(offered._getvalue(), result)
+        with otherwise:
+            builder.store(_adopt_output(context, builder, array_type, tensor), result)
+    return builder.load(result)
+
+
 def _make_intrinsic(kernel: Kernel, results: Sequence[Result]) -> Any:
     output_types = [types.Array(from_dtype(np.dtype(dtype)), ndim, "C") for dtype, ndim in results]
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        inputs = [
-            _describe_input(context, builder, *pair)
-            for pair in zip(
-                signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), strict=True
-            )
+        input_types, values = signature.args[0], cgutils.unpack_tuple(builder, arguments[0])
+        given = [
+            context.make_array(array_type)(context, builder, value)
+            for array_type, value in zip(input_types, values, strict=True)
         ]
-        outputs = _on_stack(builder, _TENSOR, [_describe_output(builder, r) for r in results])
+        inputs = [_describe_input(builder, *pair) for pair in zip(input_types, given, strict=True)]
+        offered = {
+            i: given[j]
+            for i, j in kernel.overwrites
+            if input_types[j].mutable and input_types[j].copy(layout="C") == output_types[i]
+        }
+        described = [_describe_output(builder, r, offered.get(i)) for i, r in enumerate(results)]
+        outputs = _on_stack(builder, _TENSOR, described)
         fields = [
             context.insert_const_string(builder.module, kernel.name),
             context.insert_const_string(builder.module, kernel.function),
@@ -127,10 +152,10 @@ def _make_intrinsic(kernel: Kernel, results: Sequence[Result]) -> Any:
                 context.call_conv.return_user_exc(builder, _NativeError, (code,))
 
         tensors = builder.bitcast(outputs, _TENSOR.as_pointer())
-        arrays = [
-            _adopt_output(context, builder, output, builder.load(builder.gep(tensors, [_INT(i)])))
-            for i, output in enumerate(output_types)
-        ]
+        arrays = []
+        for i, output in enumerate(output_types):
+            tensor = builder.load(builder.gep(tensors, [_INT(i)]))
+            arrays.append(_take_output(context, builder, output, tensor, offered.get(i)))
         if len(arrays) == 1:
             return arrays[0]
         return context.make_tuple(builder, signature.return_type, arrays)

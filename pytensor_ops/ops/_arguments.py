@@ -15,6 +15,8 @@ from pytensor.tensor import TensorVariable
 # The native code adds a few such lengths in 64 bits.
 LONGEST = 2**50
 
+ANY_RANK = range(65)
+
 Ints = int | Sequence[int]
 
 
@@ -41,6 +43,13 @@ class Arguments:
             raise self.error(ValueError, name, "be at most 2**50", number)
         return number
 
+    def axis(self, name: str, value: Any, rank: int) -> int:
+        """An axis of a tensor with `rank` of them, counted from the end."""
+        axis = self.integer(name, value, least=-LONGEST)
+        if not -rank <= axis < rank:
+            raise self.error(ValueError, name, f"be from {-rank} to {rank - 1}", axis)
+        return axis % rank - rank
+
     def per_axis(self, name: str, value: Any, rank: int) -> list[Any]:
         if not is_sequence(value):
             return [value] * rank
@@ -52,7 +61,14 @@ class Arguments:
         return tuple(self.integer(name, item, least) for item in self.per_axis(name, value, rank))
 
     def real(
-        self, name: str, value: Any, *, least: float = -math.inf, above: float = -math.inf
+        self,
+        name: str,
+        value: Any,
+        *,
+        least: float = -math.inf,
+        above: float = -math.inf,
+        most: float = math.inf,
+        below: float = math.inf,
     ) -> float:
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value.item()
@@ -68,6 +84,10 @@ class Arguments:
             raise self.error(ValueError, name, f"be at least {least}", number)
         if number <= above:
             raise self.error(ValueError, name, f"be greater than {above}", number)
+        if number > most:
+            raise self.error(ValueError, name, f"be at most {most}", number)
+        if number >= below:
+            raise self.error(ValueError, name, f"be below {below}", number)
         return number
 
     def flag(self, name: str, value: Any) -> bool:

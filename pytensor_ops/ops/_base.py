@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import zip_longest
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, disconnected_type, pushforward
+from pytensor.gradient import DisconnectedType, disconnected_type, grad, pushforward
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.link.c.op import COp
@@ -49,9 +50,16 @@ class NativeOp(COp):
     per_sample: ClassVar[tuple[int, ...]] = (0,)
     # The input that holds the shape of an array which the Op does not otherwise need.
     shape_input: ClassVar[int | None] = None
+    # Whether it takes any leading axes, the same on every input, and so needs no batch axis.
+    any_rank: ClassVar[bool] = False
 
     function: str  # The public function that errors name.
     device: str = "cpu"  # Users' graphs name none: the rewrite cuda_ops sets it.
+    overwrites: tuple[tuple[int, int], ...] = ()  # Those of `may_overwrite` that a rewrite chose.
+
+    @property
+    def destroy_map(self) -> dict[int, list[int]]:
+        return {output: [source] for output, source in self.overwrites}
 
     def integers(self) -> Sequence[int]:
         """The kernel's constant arguments."""
@@ -68,9 +76,36 @@ class NativeOp(COp):
         """Each output's symbolic shape, from the inputs' and the one that `shape_input` holds."""
         return [shapes[0]]
 
-    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
-        """The gradients of the differentiable inputs, which come first, given output 0's."""
+    def graph(self, inputs: Variables) -> Variables:
+        """The outputs, in PyTensor's own Ops. An Op that has this needs no `gradients`."""
         raise NotImplementedError
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        """Each input's gradient given the output's. Those that have none are None, or left off."""
+        return self._gradients_of_graph(inputs, [upstream])
+
+    def joint_gradients(self, inputs: Variables, upstreams: Variables) -> Variables:
+        """The same given every output's, for an Op that has several."""
+        if len(upstreams) == 1:
+            return self.gradients(inputs, upstreams[0])
+        return self._gradients_of_graph(inputs, upstreams)
+
+    def _gradients_of_graph(self, inputs: Variables, upstreams: Variables) -> Variables:
+        # Stand-ins keep an input that appears twice, or depends on another, apart.
+        stand_ins = [variable.type() for variable in inputs]
+        seeds = [upstream.type() for upstream in upstreams]
+        terms = [(y * seed).sum() for y, seed in zip(self.graph(stand_ins), seeds, strict=True)]
+        gradients = grad(pt.add(*terms), stand_ins, disconnected_inputs="ignore")
+        actual = dict(zip(stand_ins + seeds, [*inputs, *upstreams], strict=True))
+        return graph_replace(gradients, actual, strict=False)
+
+    def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
+        """The (output, input) pairs that both kernels allow to be one array, best first."""
+        return []
+
+    def for_outputs(self, used: list[int]) -> "NativeOp | None":
+        """A cheaper Op with the same inputs, whose outputs are these of ours."""
+        return None
 
     def differentiable(self, node: Apply) -> list[bool]:
         return [variable.dtype.startswith("float") for variable in node.inputs]
@@ -78,11 +113,12 @@ class NativeOp(COp):
     def relative(self, cls: type[SomeOp], **changes: Any) -> SomeOp:
         """Another Op of the family, with the props that the two share."""
         shared = {name: getattr(self, name) for name in cls.__props__ if name in self.__props__}
+        del shared["overwrites"]
         return cls(**shared | changes)
 
     def native(self) -> Kernel:
         integers, reals = tuple(map(int, self.integers())), tuple(map(float, self.reals()))
-        return Kernel(self.kernel, self.function, integers, reals, self.device)
+        return Kernel(self.kernel, self.function, integers, reals, self.device, self.overwrites)
 
     # PyTensor's metaclass writes these four only for `__props__` in a class's own body.
     def _props(self) -> tuple[Any, ...]:
@@ -99,7 +135,8 @@ class NativeOp(COp):
 
     def __str__(self) -> str:
         device = "" if self.device == "cpu" else f", {self.device}"
-        return f"{type(self).__name__}{{{self.function}{device}}}"
+        in_place = ", in place" if self.overwrites else ""
+        return f"{type(self).__name__}{{{self.function}{device}{in_place}}}"
 
     def shape_index(self, inputs: Sequence[Any]) -> int | None:
         return None if self.shape_input is None else self.shape_input % len(inputs)
@@ -126,8 +163,12 @@ class NativeOp(COp):
         return [[connected] * len(node.outputs) for connected in self.differentiable(node)]
 
     def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
-        gradients = self.gradients(inputs, cotangents[0].astype(outputs[0].dtype))
-        return [*gradients, *(disconnected_type() for _ in inputs[len(gradients) :])]
+        upstreams = [
+            output.zeros_like() if is_disconnected(cotangent) else cotangent.astype(output.dtype)
+            for output, cotangent in zip(outputs, cotangents, strict=True)
+        ]
+        gradients = zip_longest(self.joint_gradients(inputs, upstreams), inputs)
+        return [disconnected_type() if gradient is None else gradient for gradient, _ in gradients]
 
     def pushforward(self, inputs: Variables, outputs: Variables, tangents: Variables) -> Variables:
         # The pullback is linear in the cotangent, so its own pullback is the pushforward.

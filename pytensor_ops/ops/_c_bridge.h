@@ -20,10 +20,16 @@ static bool po_raise(int status) {
   return true;
 }
 
-// Keeps the array of an earlier call if it fits.
-static bool po_allocate_output(PyArrayObject** array, int type, const po_call* call, int index) {
+// Keeps the `offered` input, or without one the array of an earlier call, if it fits.
+static bool po_allocate_output(PyArrayObject** array, PyArrayObject* offered, int type,
+                               const po_call* call, int index) {
   po_tensor* tensor = call->outputs + index;
   npy_intp* shape = (npy_intp*)tensor->shape;
+  if (offered) {
+    Py_INCREF(offered);
+    Py_XDECREF(*array);
+    *array = offered;
+  }
   if (!*array || !PyArray_ISCARRAY(*array) || PyArray_NDIM(*array) != tensor->ndim ||
       !PyArray_CompareLists(PyArray_DIMS(*array), shape, tensor->ndim)) {
     Py_XDECREF(*array);

@@ -35,8 +35,10 @@ def emit(
         f"{{NULL, {dtype_code(dtype)}, {ndim}, po_shape{i}, NULL}}"
         for i, (dtype, ndim) in enumerate(results)
     )
+    offered = {i: inputs[j] for i, j in kernel.overwrites}
     allocation = "\n".join(
-        f"if (po_allocate_output(&{name}, {np.dtype(dtype).num}, &po_this_call, {i})) {fail}"
+        f"if (po_allocate_output(&{name}, {offered.get(i, 'NULL')}, {np.dtype(dtype).num}, "
+        f"&po_this_call, {i})) {fail}"
         for i, (name, (dtype, _)) in enumerate(zip(outputs, results, strict=True))
     )
     # The trailing zeros keep the arrays from being empty.

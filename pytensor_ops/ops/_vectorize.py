@@ -1,5 +1,6 @@
 """`vectorize_graph` for every Op: new leading axes on the data join the batch axis."""
 
+from functools import partial
 from typing import Any
 
 import pytensor.tensor as pt
@@ -35,10 +36,15 @@ def _leading_sizes(tensors: list[TensorVariable], counts: list[int]) -> list[Any
     return leading
 
 
+def _spread(tensor: TensorVariable, count: int, leading: list[Any]) -> TensorVariable:
+    """The tensor with its first `count` axes broadcast to `leading`."""
+    sizes = _sizes(tensor)
+    return tensor if sizes[:count] == leading else pt.broadcast_to(tensor, leading + sizes[count:])
+
+
 def _fold(tensor: TensorVariable, count: int, leading: list[Any]) -> TensorVariable:
     batch, *rest = _sizes(tensor)[count:]
-    if _sizes(tensor)[:count] != leading:
-        tensor = pt.broadcast_to(tensor, (*leading, batch, *rest))
+    tensor = _spread(tensor, count, leading)
     for size in leading:
         batch = batch * size
     return tensor.reshape((batch, *rest))
@@ -54,6 +60,9 @@ def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
     batched = [i for i, count in enumerate(extra) if count]
     if not batched:
         return op.make_node(*inputs)
+    if op.any_rank:
+        leading = _leading_sizes(inputs, extra)
+        return op.make_node(*map(partial(_spread, leading=leading), inputs, extra))
     if not op.can_fold(batched):
         return vectorize_node_fallback(op, node, *inputs)
 

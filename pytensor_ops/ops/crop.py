@@ -133,6 +133,9 @@ class CropGradGeometry(CropOp):
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [shapes[1]] * len(self.wanted)
 
+    def for_outputs(self, used: list[int]) -> NativeOp:
+        return self.relative(CropGradGeometry, wanted=tuple(self.wanted[i] for i in used))
+
     def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
         # Each column of an output is sum(Crop[orders](x) * dy), for orders of its own.
         x, geometry, dy = inputs[0], self.geometry(inputs), inputs[-1]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pytensor.tensor import TensorLike, TensorVariable
 
-from pytensor_ops.ops._arguments import Arguments, promote
+from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
 from pytensor_ops.ops._base import NativeOp, Variables, with_props
 
 __all__ = ["lrn"]
@@ -133,4 +133,4 @@ def lrn(
         beta=args.real("beta", beta),
         k=args.real("k", k, above=0),
     )
-    return op(*promote(args.tensor("x", x, range(2, 65), "with a batch and a channel axis")))
+    return op(*promote(args.tensor("x", x, ANY_RANK[2:], "with a batch and a channel axis")))

@@ -10,7 +10,7 @@ from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, promote
-from pytensor_ops.ops._base import SymbolicShape, Variables, is_disconnected, with_props
+from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, is_disconnected, with_props
 from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
 
 __all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
@@ -55,6 +55,9 @@ class MaxPool(PoolOp):
 
     def differentiable(self, node: Apply) -> list[bool]:
         return [True]
+
+    def for_outputs(self, used: list[int]) -> NativeOp | None:
+        return self.relative(MaxPool, positions=None) if used == [0] else None
 
     def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
         [x], upstream = inputs, cotangents[0]

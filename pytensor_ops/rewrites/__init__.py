@@ -1,3 +1,9 @@
 """Graph rewrites. Importing this package registers them."""
 
-from pytensor_ops.rewrites import cuda_ops, unused_outputs  # noqa: F401
+from pytensor_ops.rewrites import (  # noqa: F401
+    activations,
+    cuda_ops,
+    in_place,
+    softmax,
+    unused_outputs,
+)

@@ -72,47 +72,61 @@ def test_nvrtc_calls():
     check("nvidia-cuda-nvrtc", "\n".join(["#include <nvrtc.h>", *lines]))
 
 
-def struct_fields():
-    """Each struct of the headers that both compilers read, with the names of its fields."""
+def declarations():
+    """The text that both compilers read, by file: the headers, and the top of each .cu file."""
+    files = {
+        str(path.relative_to(_kernels.SOURCES)): path.read_text()
+        for path in _kernels.SOURCES.rglob("*.*")
+    }
+    for name in [name for name in files if name.endswith(".cu")]:
+        top, found, _ = files.pop(name).partition("#ifdef __CUDACC_RTC__")
+        if found:
+            files[name] = top
+    return files
+
+
+def struct_fields(texts):
+    """For each struct, its fields' types and names, with `[0]` after an array's."""
     fields = {}
-    for header in _kernels.SOURCES.rglob("*.h"):
-        text = re.sub(r"//.*|#ifndef __CUDACC_RTC__[^#]*#endif", "", header.read_text())
+    for text in texts:
+        text = re.sub(r"//.*|#ifndef __CUDACC_RTC__[^#]*#endif|PO_KERNEL.*", "", text)
         for name, body in re.findall(r"struct (\w+) \{([^}]*)\};", text):
-            fields[name] = re.findall(
-                r"(\w+)(?:\[\d+\])*[,;]", re.sub(r"PO_KERNEL.*|<.*>", "", body)
-            )
+            lines = re.findall(r"(?:const )?(\S+) ([^;]+);", re.sub(r"<.*>", "", body))
+            fields[name] = [
+                (
+                    None if "*" in kind + field else kind,
+                    re.sub(r"\[\w+\]", "[0]", field.lstrip("*")),
+                )
+                for kind, names in lines
+                for field in re.findall(r"([*\w\[\]]+)(?:,|$)", names)
+            ]
     return fields
 
 
-def test_each_field_has_the_same_place_for_both_compilers(tmp_path):
-    headers = {
-        str(p.relative_to(_kernels.SOURCES)): p.read_text() for p in _kernels.SOURCES.rglob("*.h")
-    }
-    fields, types = (
-        struct_fields(),
-        {k.argument.replace("po::cuda::", "") for k in _kernels.all_kernels()},
-    )
-    for t in ("float", "double"):
-        types |= {
-            f"{name}<{t}>" for name in ("Lrn", "Depthwise", "Band", "Crop", "Stage", "CropStep")
-        }
-        types |= {f"{name}<{t}, {i}>" for name in ("Pool", "Conv") for i in ("int", "long")}
-    indexed = ["Divisor", "Axis", "Slide", "ConvAxis", "DataStrides", "WeightStrides"]
-    types |= {f"{name}<{i}>" for name in indexed for i in ("int", "long")} | {
-        "Reach",
-        "Row",
-        "Order",
-        "Tile",
-    }
-    assert {name.split("<")[0] for name in types} == set(fields)
+def members(struct, fields):
+    for kind, field in fields[struct]:
+        yield field
+        yield from (
+            f"{field}.{inner}" for inner in (members(kind, fields) if kind in fields else [])
+        )
 
-    start = "".join(f'#include "{name}"\n' for name in headers) + "using namespace po::cuda;\n"
-    start += "".join(f"using S{i} = {name};\n" for i, name in enumerate(sorted(types)))
+
+def test_each_field_has_the_same_place_for_both_compilers(tmp_path):
+    headers = declarations()
+    fields = struct_fields(headers.values())
+    types = sorted({k.argument.replace("po::cuda::", "") for k in _kernels.all_kernels()})
+    start = "".join(
+        text if name.endswith(".cu") else f'#include "{name}"\n'
+        for name, text in headers.items()
+        if not name.endswith(".cuh")
+    )
+    start += "using namespace po::cuda;\n"
+    start += "".join(f"using S{i} = {name};\n" for i, name in enumerate(types))
     facts = [
         fact
-        for i, name in enumerate(sorted(types))
-        for field in fields[name.split("<")[0]]
-        for fact in (f"OFFSET(S{i}, {field})", f"sizeof(S{i}::{field})")
+        for i, name in enumerate(types)
+        for member in members(name.split("<")[0], fields)
+        for fact in (f"OFFSET(S{i}, {member})", f"sizeof(((S{i}*)0)->{member})")
     ]
     prints = "".join(f'printf("%zu ", {fact});\n' for fact in facts)
     folders = [
@@ -133,5 +147,6 @@ def test_each_field_has_the_same_place_for_both_compilers(tmp_path):
     offset = "#define OFFSET(S, field) __INTADDR__(&((S*)0)->field)\n"
     source = f"{offset}{start}{claims}__global__ void k() {{}}"
     assert (
-        len(facts) > 500 and _nvrtc.compile_kernel(source, headers, "k", _kernels.options(80)).image
+        len(facts) > 5000
+        and _nvrtc.compile_kernel(source, headers, "k", _kernels.options(80)).image
     )

@@ -12,7 +12,7 @@ from pytensor_ops.cuda import _arrays, _device, _kernels
 from pytensor_ops.ops._base import NativeOp
 from tests import gpu, reference
 from tests.backends import CUDA, PERFORM, TOLERANCE, assert_close, symbols
-from tests.families import FAMILIES, each_family
+from tests.families import FAMILIES, each_family, other_graphs
 
 pytestmark = pytest.mark.cuda
 TILES = range(5)
@@ -52,7 +52,8 @@ def test_depthwise_with_a_multiplier_and_many_taps(dtype, channels_last):
     check_tile(0, dtype, channels_last, (6, 13, 29, 23), (39, 1, 4, 5), **options)
 
 
-def test_every_kernel_can_be_reached(rng):
+@pytest.mark.usefixtures("plain_inner_graphs")
+def test_every_kernel_can_be_reached():
     before = _kernels.all_kernels()
     first_logged = gpu.launch_count()
     for dtype in ("float32", "float64"):
@@ -66,12 +67,8 @@ def test_every_kernel_can_be_reached(rng):
                 *({"tile": t} for t in (TILES if "conv" in family.name else [0])),
             ]
             list(gpu.calls(function, *values, variants=variants))
-        x = rng.standard_normal((1, 1, 300), dtype=dtype)
-        CUDA.run(lambda x: [po.max_pool1d(x, 300), po.avg_pool1d(x, 300)], x)
-        CUDA.run_pass(po.conv1d, x, x, upstream=x[..., :1])
-        CUDA.run(lambda v: list(po.crop_window([9], v, v, [2])), x[0].T)
-    for dtype in (f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)):
-        CUDA.run(partial(po.max_pool1d, kernel_size=2), np.ones((1, 1, 2), dtype))
+        for inputs, outputs, values in other_graphs(dtype):
+            CUDA.function(inputs, outputs)(*values)
 
     after = _kernels.all_kernels()
     assert [a.expression for a, b in zip(after, before, strict=True) if a == b] == []

@@ -31,6 +31,8 @@ T rsqrt(T x) {
   return 1 / sqrt(static_cast<long double>(x));
 }
 
+inline void sincos(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
+
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long>(a) * b >> 32; }
 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {

@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pytensor
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -8,6 +9,49 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests import reference
 from tests import strategies as some
+from tests.backends import graph_of
+from tests.family import WINDOW, family
+
+FAMILIES = [
+    family(
+        "conv",
+        po.conv2d,
+        reference.conv,
+        (2, 4, 5, 4),
+        (6, 2, 3, 2),
+        (6,),
+        groups=2,
+        padding="same",
+        flip=True,
+        **WINDOW,
+    ),
+    family(
+        "conv_transpose",
+        po.conv_transpose2d,
+        reference.conv_transpose,
+        (2, 3, 4, 2),
+        (3, 2, 3, 2),
+        (3,),
+        padding=1,
+        output_padding=1,
+        channels_last=True,
+        **WINDOW,
+    ),
+]
+LARGE = {
+    "conv": (partial(po.conv2d, padding=1), (5, 70, 19, 20), (90, 70, 3, 3), (90,)),
+    "conv of one sample": (partial(po.conv2d, stride=2), (1, 24, 61, 50), (40, 24, 3, 3)),
+    "blur": (po.conv2d, (1, 1, 300, 200), (1, 1, 9, 9), (1,)),
+    "depthwise": (partial(po.conv2d, groups=20), (3, 20, 40, 40), (20, 1, 3, 3)),
+}
+
+
+def other_graphs(dtype):
+    def depthwise(x, w):
+        y = po.conv1d(x, w)
+        return [y, *pytensor.grad(y.sum(), [x, w])]
+
+    yield graph_of(depthwise, *np.ones((2, 1, 1, 300), dtype))
 
 
 def check(backend, name, x, w, bias=None, **options):

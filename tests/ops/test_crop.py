@@ -10,7 +10,34 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests import reference
 from tests import strategies as some
-from tests.backends import PERFORM, TOLERANCE, assert_close, symbols
+from tests.backends import PERFORM, TOLERANCE, assert_close, graph_of, symbols
+from tests.family import family
+
+
+def over_the_image(values, rng):
+    x, location, scale = values
+    # One axis on each side of the kink at 1.
+    return x, location + 3, rng.uniform([0.4, 1.2], [0.8, 1.8], scale.shape)
+
+
+FAMILIES = [
+    family(
+        "crop",
+        po.attention_crop,
+        reference.attention_crop,
+        (2, 2, 7, 6),
+        (2, 2),
+        (2, 2),
+        per_sample=3,
+        adjust=over_the_image,
+        patch_shape=(3, 4),
+    ),
+]
+LARGE = {"crop": (partial(po.attention_crop, patch_shape=30), (3, 12, 50, 50), (3, 2), (3, 2))}
+
+
+def other_graphs(dtype):
+    yield graph_of(lambda v: list(po.crop_window([9], v, v, [2])), np.ones((3, 1), dtype))
 
 
 def check(backend, patch_shape, *values):

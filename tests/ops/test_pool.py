@@ -9,7 +9,43 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests import reference
 from tests import strategies as some
-from tests.backends import PERFORM, symbols
+from tests.backends import PERFORM, graph_of, symbols
+from tests.family import WINDOW, family
+
+FAMILIES = [
+    family(
+        "max_pool",
+        po.max_pool2d,
+        reference.max_pool,
+        (2, 2, 6, 5),
+        kernel_size=(3, 2),
+        padding=1,
+        ceil_mode=True,
+        **WINDOW,
+    ),
+    family(
+        "avg_pool",
+        po.avg_pool2d,
+        reference.avg_pool,
+        (2, 6, 5, 2),
+        kernel_size=(3, 2),
+        padding=1,
+        ceil_mode=True,
+        channels_last=True,
+        **WINDOW,
+    ),
+]
+LARGE = {
+    "max_pool": (partial(po.max_pool2d, kernel_size=3, stride=1), (2, 9, 150, 150)),
+    "avg_pool": (partial(po.avg_pool2d, kernel_size=3, stride=2), (2, 9, 150, 150)),
+}
+
+
+def other_graphs(dtype):
+    x = np.ones((1, 1, 300), dtype)
+    yield graph_of(lambda x: [po.max_pool1d(x, 300), po.avg_pool1d(x, 300)], x)
+    for integers in (f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)):
+        yield graph_of(lambda x: [po.max_pool1d(x, 2)], np.ones((1, 1, 2), integers))
 
 
 def check(backend, name, x, **options):

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "common/arithmetic.h"
 #include "common/simd.h"
 #include "core/memory.h"
 
@@ -61,11 +62,17 @@ PO_INLINE void for_each_index(T* to, const T* from, const CopyAxis* axes, int co
 
 template <class T>
 void copy_rows(T* to, const T* from, CopyAxis rows, CopyAxis row) {
+  // The hardware's prefetcher does not follow short rows that are far apart.
+  const i64 ahead = std::min(rows.size, ceil_div(1024, row.size * sizeof(T)));
   for (i64 r = 0; r < rows.size; ++r, to += rows.to_stride, from += rows.from_stride) {
     if constexpr (std::is_floating_point_v<T>) {
       if (row.to_stride == 1 && row.from_stride == 1) {
-        for_each_vector<T>(row.size,
-                           [=](i64 i, auto count) { store(to + i, load(from + i, count), count); });
+        const i64 next = r + ahead < rows.size ? ahead : 0;
+        for_each_vector<T>(row.size, [=](i64 i, auto count) {
+          __builtin_prefetch(from + next * rows.from_stride + i);
+          __builtin_prefetch(to + next * rows.to_stride + i, 1);
+          store(to + i, load(from + i, count), count);
+        });
         continue;
       }
     }

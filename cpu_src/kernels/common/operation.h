@@ -6,6 +6,7 @@
 
 #include "common/arithmetic.h"
 #include "common/shape.h"
+#include "common/simd.h"
 #include "core/kernel.h"
 #include "core/memory.h"
 #include "core/threads.h"
@@ -35,6 +36,7 @@ T* output_data(const po_call& call, int index) {
 template <class T>
 class Contiguous {
  public:
+  Contiguous() = default;
   explicit Contiguous(const po_tensor& tensor) { adopt(tensor); }
   // For an optional input; null if the call has none at that index.
   Contiguous(const po_call& call, int index) {
@@ -74,6 +76,18 @@ class Contiguous {
   const T* data_ = nullptr;
   Buffer<T> copy_;
 };
+
+// Calls body(offset, count) for each vector of a flat array, on as many threads as pay at
+// `cycles` for each element. `body` should capture by value, which keeps it in registers.
+template <class T, class Body>
+void map_vectors(i64 size, double cycles, const Body& body) {
+  constexpr i64 kStretch = 1 << 14;
+  parallel_for(ceil_div(size, kStretch), threads_for(cycles * size), [&](i64 task, int) {
+    const Range part = piece(task, kStretch, size);
+    const Body own = body;
+    for_each_vector<T>(part.size(), [&](i64 i, auto count) { own(part.begin + i, count); });
+  });
+}
 
 // One State for each thread of a parallel_for, made by that thread when it first asks.
 template <class State>

@@ -31,13 +31,6 @@ Shape::operator std::string() const {
   return text + (rank_ == 1 ? ",)" : ")");
 }
 
-ChannelView::ChannelView(const Shape& shape, bool channels_last) {
-  const int axis = channels_last ? shape.rank() - 1 : 1;
-  outer = shape.product(0, axis);
-  channels = shape[axis];
-  inner = shape.product(axis + 1, shape.rank());
-}
-
 void require_type(const po_tensor& tensor, const char* name, i64 dtype, i64 rank) {
   if (tensor.ndim != rank) {
     fail(PO_TYPE_ERROR, name, " must have ", rank, " dimensions, got ", tensor.ndim);

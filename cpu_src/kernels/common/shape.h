@@ -44,17 +44,36 @@ class Shape {
   int rank_ = 0;
 };
 
-// A contiguous array of two or more axes, as (outer, channels, inner).
+// A contiguous array as (outer, channels, inner).
 struct ChannelView {
-  ChannelView(const Shape& shape, bool channels_last);
+  ChannelView(const Shape& shape, bool channels_last)
+      : ChannelView(around(shape, channels_last ? shape.rank() - 1 : 1)) {}
+  // With any axis in place of the channels.
+  static ChannelView around(const Shape& shape, int axis) {
+    return {shape.product(0, axis), shape[axis], shape.product(axis + 1, shape.rank())};
+  }
   i64 outer, channels, inner;
+
+ private:
+  ChannelView(i64 outer, i64 channels, i64 inner)
+      : outer(outer), channels(channels), inner(inner) {}
 };
+
+// How errors name the input that a gradient starts from.
+inline constexpr const char* kUpstream = "the output's gradient";
 
 // Checks a tensor's type. Python has done so already, unless inputs are trusted.
 void require_type(const po_tensor& tensor, const char* name, i64 dtype, i64 rank);
 
 // Checks that `actual` may be `expected`, and returns all that the two know.
 Shape require_shape(const Shape& actual, const char* name, const Shape& expected);
+
+// Both checks at once.
+inline Shape require_like(const po_tensor& tensor, const char* name, i64 dtype,
+                          const Shape& shape) {
+  require_type(tensor, name, dtype, shape.rank());
+  return require_shape(tensor, name, shape);
+}
 
 // The shape whose `rank` sizes an int64 vector holds.
 Shape read_shape(const po_tensor& vector, i64 rank);

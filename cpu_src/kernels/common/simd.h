@@ -2,6 +2,7 @@
 // of GCC and Clang. Intrinsics appear only where those have no equivalent.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -188,6 +189,20 @@ PO_INLINE V greater_of(V a, V b) {
   return a > b ? a : b;
 }
 
+template <class T>
+PO_INLINE Vec<T> square_root(Vec<T> x) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_mask_sqrt_ps(x, -1, x);
+  if constexpr (sizeof(T) == 8) return _mm512_mask_sqrt_pd(x, -1, x);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_sqrt_ps(x);
+  if constexpr (sizeof(T) == 8) return _mm256_sqrt_pd(x);
+#else
+  PO_UNROLL for (int i = 0; i < kLanes<T>; ++i) x[i] = std::sqrt(x[i]);
+  return x;
+#endif
+}
+
 #ifdef __SSE2__
 // To 11 bits or more.
 PO_INLINE Vec<float> estimate_rsqrt(Vec<float> x) {
@@ -234,6 +249,15 @@ PO_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...>
   return __builtin_shuffle(a, b,
                            Vec<Int<T>>{(I + (I & Size ? kLanes<T> - Size : 0) + Odd * Size)...});
 #endif
+}
+
+// Combines all the lanes, and leaves the result in each.
+template <class T, int Size = kLanes<T> / 2, class Combine>
+PO_INLINE Vec<T> across_lanes(Vec<T> x, const Combine& combine) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
+  x = combine(interleave<T, Size, 0>(x, x, lanes), interleave<T, Size, 1>(x, x, lanes));
+  if constexpr (Size > 1) x = across_lanes<T, Size / 2>(x, combine);
+  return x;
 }
 
 // Transposes a square of vectors, by swapping off-diagonal blocks of halving size.

@@ -37,6 +37,26 @@ inline double elements(const Extent& extent) {
   return static_cast<double>(extent[0]) * extent[1] * extent[2] * extent[3];
 }
 
+// The tiles that cover an extent, in row-major order.
+class TileGrid {
+ public:
+  TileGrid(const Extent& whole, const Extent& tile) : whole_(whole), tile_(tile) {
+    for (int d = 0; d < 4; ++d) counts_[d] = ceil_div(whole[d], tile[d]);
+  }
+
+  i64 count() const { return counts_[0] * counts_[1] * counts_[2] * counts_[3]; }
+  std::array<Range, 4> operator[](i64 index) const {
+    std::array<Range, 4> ranges;
+    for (int d = 3; d >= 0; index /= counts_[d--]) {
+      ranges[d] = piece(index % counts_[d], tile_[d], whole_[d]);
+    }
+    return ranges;
+  }
+
+ private:
+  Extent whole_, tile_, counts_;
+};
+
 // The strides of a dense tile whose positions hold `width` elements each.
 inline Extent dense_strides(const Extent& extent, i64 width) {
   Extent strides{0, 0, 0, width};

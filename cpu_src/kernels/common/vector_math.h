@@ -1,5 +1,5 @@
-// exp and pow on vectors, to a few units in the last place, from truncated series. Each
-// function takes N vectors through its steps together, so that their latencies overlap.
+// Elementary functions on vectors, to a few units in the last place, from truncated series. A
+// function of N vectors takes them through its steps together, so that their latencies overlap.
 #pragma once
 
 #include <array>
@@ -44,7 +44,91 @@ PO_INLINE void exp2(const Vec<T>* rounded, Vec<T>* x) {
   x[v] = bit_cast<Vec<T>>(bit_cast<Bits>(x[v]) + (bit_cast<Bits>(rounded[v]) << kMantissaBits<T>));
 }
 
+// x = 2**e * m with m in [sqrt(1/2), sqrt(2)). Returns the z for which log(m) = 2 atanh(z).
+template <class T>
+PO_INLINE Vec<T> split_for_log(Vec<T> x, Vec<T>& e) {
+  using Bits = Vec<std::make_unsigned_t<Int<T>>>;
+  constexpr int shift = kMantissaBits<T>;
+  const Bits bits = bit_cast<Bits>(x), above = bits - bit_cast<Bits>(splat(T(0.7071067811865476)));
+  const Bits binade = bit_cast<Bits>(bit_cast<Vec<Int<T>>>(above) >> shift);
+  const Vec<T> m = bit_cast<Vec<T>>(bits - (binade << shift));
+  e = bit_cast<Vec<T>>(binade + bit_cast<Bits>(splat(kRounder<T>))) - kRounder<T>;
+  return (m - 1) / (m + 1);
+}
+
+// The terms of scale * 2 atanh(z) / z, in z**2.
+template <class T>
+constexpr auto log_terms(double scale) {
+  std::array<T, sizeof(T) == 4 ? 5 : 10> terms{};
+  for (size_t i = 0; i < terms.size(); ++i) terms[i] = scale * 2 / (2 * i + 1);
+  return terms;
+}
+
+// The terms, in r**2, of (cos(r) - 1) / r**2 for Odd = 0, or of (sin(r) - r) / r**3.
+template <class T, int Odd>
+constexpr auto circular_terms() {
+  std::array<T, sizeof(T) == 4 ? 5 - Odd : 8> terms{};
+  double term = 1;
+  for (size_t i = 0; i < terms.size(); ++i)
+    terms[i] = term /= -1.0 * (2 * i + 1 + Odd) * (2 * i + 2 + Odd);
+  return terms;
+}
+
 }  // namespace series
+
+// For x <= 0 or NaN. Results near or below the least normal number are 0.
+template <class T>
+PO_INLINE Vec<T> exp_of_negative(Vec<T> x) {
+  // ln 2 in two parts. The first is short, so that its product with `whole` is exact.
+  constexpr T kShort = 0.693359375, kRest = -2.1219444005469058e-4, kLog2E = 1 / series::kLn2;
+  constexpr T least = std::numeric_limits<T>::min_exponent * series::kLn2;
+  const Vec<T> rounded = x * kLog2E + series::kRounder<T>, whole = rounded - series::kRounder<T>;
+  Vec<T> result = ((x - whole * kShort) - whole * kRest) * kLog2E;
+  series::exp2<1, T>(&rounded, &result);
+  return x > least ? result : greater_of(Vec<T>{}, x);
+}
+
+// For positive normal numbers or NaN.
+template <class T>
+PO_INLINE Vec<T> log_of_normal(Vec<T> x) {
+  Vec<T> e;
+  const Vec<T> z = series::split_for_log<T>(x, e);
+  Vec<T> sum = z * z;
+  series::polynomial<1>(&sum, series::log_terms<T>(1));
+  return x == x ? e * T(series::kLn2) + z * sum : x;
+}
+
+template <class T>
+PO_INLINE std::array<Vec<T>, 2> sine_and_cosine(Vec<T> x) {
+  using Wide = typename VectorOf<double, kLanes<T>>::type;
+  using Bits = Vec<std::make_unsigned_t<Int<T>>>;
+  // pi / 2 in three parts. The first two have 33 bits, so their products with `turns` are exact.
+  constexpr double kParts[] = {0x1.921fb54400000p+0, 0x1.0b4611a600000p-34, 0x1.3198a2e037073p-69};
+  constexpr T kLargest = 1 << 20;
+  const Vec<T> rounded = x * T(0.63661977236758134) + series::kRounder<T>;
+  const Wide turns = __builtin_convertvector(rounded - series::kRounder<T>, Wide);
+  Wide rest = __builtin_convertvector(x, Wide);
+  PO_UNROLL for (const double part : kParts) rest -= turns * part;
+  const Vec<T> r = __builtin_convertvector(rest, Vec<T>), square = r * r;
+  Vec<T> odd = square, even = square;
+  series::polynomial<1>(&odd, series::circular_terms<T, 1>());
+  series::polynomial<1>(&even, series::circular_terms<T, 0>());
+  odd = r == 0 ? r : r + r * square * odd, even = 1 + square * even;
+
+  const Bits quadrant = bit_cast<Bits>(rounded);
+  const auto turned = [&](Bits q) {
+    const Bits sign = (q & 2) << (8 * sizeof(T) - 2);
+    return bit_cast<Vec<T>>(bit_cast<Bits>((q & 1) != 0 ? even : odd) ^ sign);
+  };
+  std::array<Vec<T>, 2> result{turned(quadrant), turned(quadrant + 1)};
+  if (__builtin_expect(!all_at_most<T>(greater_of(-x, x), splat(kLargest)), 0)) {
+    for (int i = 0; i < kLanes<T>; ++i) {
+      if (std::abs(x[i]) <= kLargest) continue;
+      result[0][i] = std::sin(x[i]), result[1][i] = std::cos(x[i]);
+    }
+  }
+  return result;
+}
 
 // result = exp(-u**2 / 2), for |u| <= 12.
 template <int N, class T>
@@ -68,9 +152,7 @@ class Power {
     const double mantissa = std::frexp(exponent, &binade);
     high_ = std::ldexp(std::trunc(mantissa * 1024), binade - 10);
     low_ = exponent - high_;
-    for (size_t i = 0; i < log_terms_.size(); ++i) {
-      log_terms_[i] = exponent * 2 / series::kLn2 / (2 * i + 1);
-    }
+    log_terms_ = series::log_terms<T>(exponent / series::kLn2);
     // The series need both the base and the result to be normal numbers.
     const int binades = std::numeric_limits<T>::max_exponent - 4;
     const double most = std::exp2(binades / std::max(std::abs(exponent), 1.0));
@@ -118,18 +200,10 @@ class Power {
 
   template <int N>
   PO_INLINE void by_series(const Vec<T>* base, Vec<T>* power) const {
-    using Bits = Vec<std::make_unsigned_t<Int<T>>>;
-    constexpr int shift = series::kMantissaBits<T>;
     constexpr T rounder = series::kRounder<T>;
-    // base = 2**e * m with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh(z).
     Vec<T> e[N], z[N], rounded[N];
     PO_EACH(v) {
-      const Bits bits = bit_cast<Bits>(base[v]),
-                 above = bits - bit_cast<Bits>(splat(T(0.7071067811865476)));
-      const Bits binade = bit_cast<Bits>(bit_cast<Vec<Int<T>>>(above) >> shift);
-      const Vec<T> m = bit_cast<Vec<T>>(bits - (binade << shift));
-      e[v] = bit_cast<Vec<T>>(binade + bit_cast<Bits>(splat(rounder))) - rounder;
-      z[v] = (m - 1) / (m + 1);
+      z[v] = series::split_for_log<T>(base[v], e[v]);
       power[v] = z[v] * z[v];
     }
     series::polynomial<N>(power, log_terms_);
@@ -151,7 +225,7 @@ class Power {
 
   double exponent_;
   T high_, low_, most_base_;
-  std::array<T, sizeof(T) == 4 ? 5 : 10> log_terms_;
+  decltype(series::log_terms<T>(1)) log_terms_;
 };
 
 }  // namespace po

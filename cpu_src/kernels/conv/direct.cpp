@@ -55,9 +55,7 @@ void transfer(Panel* panel, Array* array, const CopyAxis (&axes)[N]) {
   if constexpr (kToPanel) {
     copy_strided(panel, array, axes, N);
   } else {
-    CopyAxis back[N];
-    for (size_t d = 0; d < N; ++d) back[d] = {axes[d].size, axes[d].from_stride, axes[d].to_stride};
-    copy_strided(array, panel, back, N);
+    copy_back(panel, array, axes, N);
   }
 }
 

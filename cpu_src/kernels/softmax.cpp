@@ -1,0 +1,321 @@
+// Softmax and cross-entropy: validation, and the rows that shared/softmax.h computes on.
+//
+// The data is (outer, classes, inner). A long row fills vectors by itself. Otherwise each lane
+// takes a row of its own, from a tile copied into [class][row] order: in place, the classes of an
+// image are often a power of two apart, and would all fall in one set of the cache.
+#include "shared/softmax.h"
+
+#include "common/operation.h"
+#include "common/vector_math.h"
+
+namespace po::softmax {
+namespace {
+
+// Vectors summed before their total joins the row's, which keeps rounding errors small.
+constexpr i64 kStretch = 128;
+// A staged tile should fit in L1, but may grow towards L2 to read long stretches of memory.
+constexpr i64 kTileBytes = 24 << 10, kMostTileBytes = 256 << 10, kStretchBytes = 1 << 10;
+// Below this many vectors in a row, reducing across lanes costs more than transposing.
+constexpr i64 kLeastVectorsAlong = 4;
+// A staged label is a float, which counts exactly up to this.
+constexpr i64 kMostClassesAcross = 1 << 24;
+
+Formula formula_of(const po_call& call) { return static_cast<Formula>(call.integers[0]); }
+// The Op counts it from the end.
+int axis_of(const po_call& call) { return call.inputs[0].ndim + call.integers[1]; }
+
+template <class T>
+struct Arrays {
+  const T *first, *second;
+  T* result;
+};
+
+template <class T>
+struct Math {
+  using Value = Vec<T>;
+  static PO_INLINE Value exp(Value x) { return exp_of_negative<T>(x); }
+  static PO_INLINE Value log(Value x) { return log_of_normal<T>(x); }
+};
+
+// One contiguous row. Every lane of a reduction holds the same value.
+template <class T>
+struct Along : Math<T> {
+  using V = Vec<T>;
+  template <class Count>
+  struct At {
+    i64 offset;
+    Count count;
+  };
+
+  Arrays<T> arrays;
+  i64 size, label;
+  const T* gradient;
+  T* loss;
+
+  template <class P>
+  PO_INLINE V first(P at) const {
+    return load(arrays.first + at.offset, at.count);
+  }
+  template <class P>
+  PO_INLINE V second(P at) const {
+    return load(arrays.second + at.offset, at.count);
+  }
+  template <class P>
+  PO_INLINE V written(P at) const {
+    return load(arrays.result + at.offset, at.count);
+  }
+  template <class P>
+  PO_INLINE void write(P at, V value) const {
+    store(arrays.result + at.offset, value, at.count);
+  }
+  template <class P>
+  PO_INLINE V if_label(P at, V value) const {
+    const Int<T> lane = std::clamp<i64>(label - at.offset, -1, kLanes<T>);
+    return lane_numbers<Int<T>>() == lane ? value : V{};
+  }
+  V at_label() const { return splat(arrays.first[label]); }
+  V upstream() const { return splat(*gradient); }
+  void write_loss(V value) const { *loss = value[0]; }
+
+  template <class F>
+  PO_INLINE void each(const F& f) const {
+    for_each_vector<T>(size, [&](i64 i, auto count) { f(At<decltype(count)>{i, count}); });
+  }
+
+  template <class F>
+  PO_INLINE V sum(const F& f) const {
+    const i64 whole = size / kLanes<T> * kLanes<T>;
+    V total = last(f, V{});
+    for (i64 begin = 0; begin < whole; begin += kStretch * kLanes<T>) {
+      V part{};
+      for (i64 i = begin; i < std::min(begin + kStretch * kLanes<T>, whole); i += kLanes<T>) {
+        // The next row, which the memory would otherwise deliver only once this one is done.
+        __builtin_prefetch(arrays.first + size + i, 0, 2);
+        part += f(At<Whole>{i, {}});
+      }
+      total += part;
+    }
+    return across_lanes<T>(total, [](V a, V b) { return a + b; });
+  }
+
+  template <class F>
+  PO_INLINE V max(const F& f) const {
+    V even = last(f, splat(-std::numeric_limits<T>::infinity())), odd = even;
+    i64 i = 0;
+    for (; i + 2 * kLanes<T> <= size; i += 2 * kLanes<T>) {
+      even = greater_of(f(At<Whole>{i, {}}), even);
+      odd = greater_of(f(At<Whole>{i + kLanes<T>, {}}), odd);
+    }
+    if (i + kLanes<T> <= size) even = greater_of(f(At<Whole>{i, {}}), even);
+    return across_lanes<T>(greater_of(even, odd), [](V a, V b) { return greater_of(a, b); });
+  }
+
+  // f of the partial vector at the end, with `neutral` in the lanes beyond.
+  template <class F>
+  PO_INLINE V last(const F& f, V neutral) const {
+    const int count = size % kLanes<T>;
+    if (count == 0) return neutral;
+    return lane_numbers<Int<T>>() < count ? f(At<int>{size - count, count}) : neutral;
+  }
+};
+
+// A vector of rows in a staged tile. A place is a class.
+template <class T>
+struct Across : Math<T> {
+  using V = Vec<T>;
+
+  Arrays<T> arrays;
+  i64 size, pitch;
+  V labels;
+  const T* gradient;
+  T* loss;
+
+  PO_INLINE V first(i64 c) const { return load(arrays.first + c * pitch); }
+  PO_INLINE V second(i64 c) const { return load(arrays.second + c * pitch); }
+  PO_INLINE V written(i64 c) const { return load(arrays.result + c * pitch); }
+  PO_INLINE void write(i64 c, V value) const { store(arrays.result + c * pitch, value); }
+  PO_INLINE V if_label(i64 c, V value) const { return labels == T(c) ? value : V{}; }
+  V at_label() const {
+    return sum([&](i64 c) { return if_label(c, first(c)); });
+  }
+  V upstream() const { return load(gradient); }
+  void write_loss(V value) const { store(loss, value); }
+
+  template <class F>
+  PO_INLINE void each(const F& f) const {
+    for (i64 c = 0; c < size; ++c) f(c);
+  }
+
+  template <class F>
+  PO_INLINE V sum(const F& f) const {
+    V total{};
+    for (i64 begin = 0; begin < size; begin += kStretch) {
+      V part{};
+      for (i64 c = begin; c < std::min(begin + kStretch, size); ++c) part += f(c);
+      total += part;
+    }
+    return total;
+  }
+
+  template <class F>
+  PO_INLINE V max(const F& f) const {
+    V most = splat(-std::numeric_limits<T>::infinity());
+    for (i64 c = 0; c < size; ++c) most = greater_of(f(c), most);
+    return most;
+  }
+};
+
+// One copy of the formulas for each kind of row, with the row in registers.
+template <class Row>
+__attribute__((flatten, noinline)) void compute_row(Formula formula, const Row row) {
+  compute(formula, row);
+}
+
+template <class T>
+class Pass {
+ public:
+  explicit Pass(const po_call& call)
+      : formula_(formula_of(call)),
+        view_(ChannelView::around(call.inputs[0], axis_of(call))),
+        first_(call, 0),
+        second_(call, has_second(formula_) ? 1 : call.n_inputs),
+        upstream_(call, 2),
+        labels_(call, has_labels(formula_) ? 1 : call.n_inputs),
+        result_(output_data<T>(call, 0)) {}
+
+  void run() const {
+    const auto [outer, classes, inner] = view_;
+    if (classes == 0) return void(std::fill_n(result_, outer * inner, 0));
+    const bool long_rows = classes >= kLeastVectorsAlong * kLanes<T> && inner < kLanes<T>;
+    const bool along = long_rows || classes > kMostClassesAcross;
+    // A tile is some of one `outer`'s rows, or all the rows of several.
+    const i64 unit = along ? 1 : kLanes<T>;
+    const i64 wanted = inner < kLanes<T> ? 0 : std::min(classes, kMostTileBytes) * kStretchBytes;
+    const i64 bytes = std::clamp(wanted, kTileBytes, kMostTileBytes);
+    const i64 most = std::max<i64>(bytes / sizeof(T) / classes / unit, 1) * unit;
+    const i64 width = std::min(inner, most), height = std::min(outer, most / width);
+    const i64 columns = ceil_div(inner, width), rows = round_up(width * height, unit);
+    // An odd number of vectors, to spread the classes over the cache's sets.
+    const i64 pitch = along ? rows : (rows / unit | 1) * unit;
+    const bool staged = !along || inner > 1;
+    const int threads = threads_for(1.0 * outer * classes * inner);
+    PerThread<Buffer<T>> workspaces(threads);
+    parallel_for(ceil_div(outer, height) * columns, threads, [&](i64 task, int thread) {
+      const Range some = piece(task / columns, height, outer);
+      if (!staged) {
+        for (i64 o = some.begin; o < some.end; ++o) run_along(in_memory(o * classes), o);
+        return;
+      }
+      T* workspace = workspaces.get(thread, (2 * classes + 1) * pitch).get();
+      run_tile(some, piece(task % columns, width, inner), along, pitch, workspace);
+    });
+  }
+
+ private:
+  Arrays<T> in_memory(i64 offset) const {
+    return {first_.get() + offset, second_.get() ? second_.get() + offset : nullptr,
+            gives_loss(formula_) ? nullptr : result_ + offset};
+  }
+
+  void run_along(const Arrays<T>& arrays, i64 row) const {
+    compute_row(formula_, Along<T>{{},
+                                   arrays,
+                                   view_.channels,
+                                   labels_.get() ? labels_.get()[row] : 0,
+                                   upstream_.get() ? upstream_.get() + row : nullptr,
+                                   result_ + row});
+  }
+
+  void run_tile(Range outer, Range inner, bool along, i64 pitch, T* workspace) const {
+    const i64 classes = view_.channels, rows = outer.size() * inner.size();
+    const i64 first_row = outer.begin * view_.inner + inner.begin;
+    const i64 row_step = along ? classes : 1, class_step = along ? 1 : pitch;
+    const Arrays<T> whole = in_memory(outer.begin * classes * view_.inner + inner.begin);
+    T *const first = workspace, *const second = first + classes * pitch;
+    // No formula reads `first` at a place after it has written there.
+    T *const result = first, *const per_row = second + classes * pitch;
+    const CopyAxis axes[] = {{outer.size(), inner.size() * row_step, classes * view_.inner},
+                             {classes, class_step, view_.inner},
+                             {inner.size(), row_step, 1}};
+    const auto stage = [&](T* tile, const T* array) {
+      // Idle lanes must hold no denormals, which are slow.
+      for (i64 c = 0; !along && rows % kLanes<T> && c < classes; ++c) {
+        store(tile + c * pitch + rows / kLanes<T> * kLanes<T>, Vec<T>{});
+      }
+      copy_strided(tile, array, axes, 3);
+    };
+    stage(first, whole.first);
+    if (whole.second) stage(second, whole.second);
+
+    for (i64 r = 0; along && r < rows; ++r) {
+      run_along({first + r * classes, second + r * classes, result + r * classes}, first_row + r);
+    }
+    for (i64 r = 0; !along && r < rows; r += kLanes<T>) {
+      const int count = std::min<i64>(kLanes<T>, rows - r);
+      Vec<T> labels{};
+      for (int i = 0; labels_.get() && i < count; ++i) labels[i] = labels_.get()[first_row + r + i];
+      if (upstream_.get()) store(per_row, load(upstream_.get() + first_row + r, count));
+      // The memory would otherwise be idle until the copies: ask for this tile's output, and the
+      // next one's inputs.
+      for (i64 c = 0; outer.size() == 1 && r * sizeof(T) % kCacheLine == 0 && c < classes; ++c) {
+        const i64 at = c * view_.inner + r;
+        __builtin_prefetch(whole.first + at + rows, 0, 2);
+        if (whole.second) __builtin_prefetch(whole.second + at + rows, 0, 2);
+        if (whole.result) __builtin_prefetch(whole.result + at, 1, 2);
+      }
+      const Arrays<T> arrays{first + r, second + r, result + r};
+      compute_row(formula_, Across<T>{{}, arrays, classes, pitch, labels, per_row, per_row});
+      if (gives_loss(formula_)) store(result_ + first_row + r, load(per_row), count);
+    }
+    if (whole.result) copy_back(result, whole.result, axes, 3);
+  }
+
+  const Formula formula_;
+  const ChannelView view_;
+  const Contiguous<T> first_, second_, upstream_;
+  const Contiguous<i64> labels_;
+  T* const result_;
+};
+
+void require_labels(const po_tensor& tensor, i64 classes) {
+  if (!tensor.data || !known(classes)) return;
+  const Contiguous<i64> labels(tensor);
+  const i64 *const begin = labels.get(), *const end = begin + Shape(tensor).elements();
+  // Unsigned, so that one maximum finds negative labels too.
+  std::uint64_t most = 0;
+  for (const i64* label = begin; label < end; ++label) most = std::max<std::uint64_t>(most, *label);
+  if (begin == end || most < std::uint64_t(classes)) return;
+  const i64* bad = std::find_if(begin, end, [&](i64 i) { return i < 0 || i >= classes; });
+  fail(PO_VALUE_ERROR, "labels must be at least 0 and below the number of classes (", classes,
+       "), got ", *bad, " in row ", bad - begin);
+}
+
+// Inputs: x or y; then dy, the targets or the labels; then a loss's gradient.
+void infer(const po_call& call) {
+  const Formula formula = formula_of(call);
+  const po_tensor& x = call.inputs[0];
+  const bool of_loss = formula >= Formula::kLoss;
+  require_type(x, of_loss ? "logits" : "x", x.dtype, std::max(x.ndim, -call.integers[1]));
+  const int axis = axis_of(call);
+  Shape shape = x, rows;
+  if (has_second(formula)) {
+    shape = require_like(call.inputs[1], of_loss ? "targets" : kUpstream, x.dtype, shape);
+  }
+  for (int d = 0; d < shape.rank(); ++d) {
+    if (d != axis) rows.append(shape[d]);
+  }
+  if (has_labels(formula)) {
+    rows = require_like(call.inputs[1], "labels", kDtype<i64>, rows);
+    require_labels(call.inputs[1], shape[axis]);
+  }
+  if (call.n_inputs > 2) rows = require_like(call.inputs[2], kUpstream, x.dtype, rows);
+  for (int d = 0; d < rows.rank(); ++d) shape[d + (d >= axis)] = rows[d];
+  set_output(call, 0, x.dtype, gives_loss(formula) ? rows : shape);
+}
+
+const Registration kernel("softmax", infer, [](const po_call& call) {
+  with_float_type(call.inputs[0], [&](auto zero) { Pass<decltype(zero)>(call).run(); });
+});
+
+}  // namespace
+}  // namespace po::softmax

@@ -1,0 +1,62 @@
+"""The Ops behind `po.optim`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytensor.gradient import grad_undefined
+from pytensor.graph.basic import Apply
+
+from pytensor_ops._native.call import Result
+from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+
+# In the order of Rule in shared/optim.h.
+_RULES = ("sgd", "nesterov", "adagrad", "adadelta", "rmsprop", "centred rmsprop", "adam")
+
+
+class OptimiserOp(NativeOp):
+    """Input 0 is the settings: the rate, the momentum, the decay of squares, and epsilon."""
+
+    per_sample = ()
+
+    def joint_gradients(self, inputs: Variables, upstreams: Variables) -> Variables:
+        reason = f"po.optim.{self.function} is not differentiable"
+        return [
+            grad_undefined(self, i, value, reason) if value.dtype.startswith("float") else None
+            for i, value in enumerate(inputs)
+        ]
+
+
+class CheckGradients(OptimiserOp):
+    """settings, a parameter's number, pairs from there on of (an array like it, its gradient)
+    -> settings
+
+    Every step waits for this. So an error in any gradient comes before any parameter changes.
+    """
+
+    kernel = "check_gradients"
+
+
+@with_props
+class Step(OptimiserOp):
+    """settings, gradient, parameter, *state -> parameter, *state"""
+
+    kernel = "optimiser_step"
+
+    rule: str
+
+    def integers(self) -> Sequence[int]:
+        return (_RULES.index(self.rule),)
+
+    def make_node(self, *inputs: Any) -> Apply:
+        # An update must have its variable's type, not one that knows more of the shape.
+        checked = super().make_node(*inputs).inputs
+        return Apply(self, checked, [variable.type() for variable in checked[2:]])
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result(value.dtype, value.ndim) for value in inputs[2:]]
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return shapes[2:]
+
+    def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
+        return [(i, i + 2) for i in range(len(node.outputs))]

@@ -1,0 +1,259 @@
+"""Softmax and cross-entropy. One kernel computes them all, and their gradients."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import pytensor.tensor as pt
+from pytensor.tensor import TensorLike, TensorVariable
+
+from pytensor_ops._native.call import Result
+from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
+from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+
+__all__ = ["log_softmax", "softmax", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
+
+# In the order of Formula in shared/softmax.h.
+_FORMULAS = (
+    "softmax",
+    "log softmax",
+    "softmax gradient",
+    "log softmax gradient",
+    "loss",
+    "loss gradient",
+    "sparse loss",
+    "sparse loss gradient",
+)
+
+
+@with_props
+class RowOp(NativeOp):
+    kernel = "softmax"
+    any_rank = True
+    formula: ClassVar[str]
+
+    axis: int  # Counted from the end, so that new leading axes leave it alone.
+
+    def integers(self) -> Sequence[int]:
+        return _FORMULAS.index(self.formula), self.axis
+
+    def row_sum(self, x: TensorVariable) -> TensorVariable:
+        return x.sum(self.axis, keepdims=True)
+
+    def softmax_gradient(self, x: TensorVariable, dy: TensorVariable) -> TensorVariable:
+        return self.relative(SoftmaxGrad)(self.relative(Softmax)(x), dy)
+
+
+class Softmax(RowOp):
+    """x -> y"""
+
+    formula = "softmax"
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [self.softmax_gradient(inputs[0], upstream)]
+
+
+class SoftmaxGrad(RowOp):
+    """y, dy -> y * (dy - sum(y * dy))"""
+
+    formula = "softmax gradient"
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        y, dy = inputs
+        d_y = upstream * (dy - self.row_sum(y * dy)) - dy * self.row_sum(y * upstream)
+        return [d_y, self(y, upstream)]
+
+
+class LogSoftmax(RowOp):
+    """x -> y"""
+
+    formula = "log softmax"
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [self.relative(LogSoftmaxGrad)(self(*inputs), upstream)]
+
+
+class LogSoftmaxGrad(RowOp):
+    """y, dy -> dy - exp(y) * sum(dy)"""
+
+    formula = "log softmax gradient"
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        y, dy = inputs
+        weighted = upstream * pt.exp(y)
+        return [-weighted * self.row_sum(dy), upstream - self.row_sum(weighted)]
+
+
+@with_props
+class LossOp(RowOp):
+    sparse: bool  # Whether input 1 is labels, rather than targets.
+
+    def integers(self) -> Sequence[int]:
+        return _FORMULAS.index("sparse " * self.sparse + self.formula), self.axis
+
+
+class CrossEntropy(LossOp):
+    """logits, targets or labels -> the loss of each row"""
+
+    formula = "loss"
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result(inputs[0].dtype, inputs[0].ndim - 1)]
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        rows = list(shapes[0])
+        del rows[self.axis]
+        return [rows]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        d_logits = self.relative(CrossEntropyGrad)(*inputs, upstream)
+        if self.sparse:
+            return [d_logits]
+        log_y = self.relative(LogSoftmax)(inputs[0])
+        return [d_logits, -pt.expand_dims(upstream, self.axis) * log_y]
+
+
+class CrossEntropyGrad(LossOp):
+    """logits, targets or labels, dloss -> dloss * (softmax(logits) * sum(targets) - targets)"""
+
+    formula = "loss gradient"
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        logits, targets, d_loss = inputs
+        weight = pt.expand_dims(d_loss, self.axis)
+        total = 1 if self.sparse else self.row_sum(targets)
+        d_logits = weight * total * self.softmax_gradient(logits, upstream)
+        slope = (upstream * self(logits, targets, pt.ones_like(d_loss))).sum(self.axis)
+        if self.sparse:
+            return [d_logits, None, slope]
+        mean = self.row_sum(upstream * self.relative(Softmax)(logits))
+        return [d_logits, weight * (mean - upstream), slope]
+
+
+def _normalise(cls: type[RowOp], function: str, x: TensorLike, axis: int) -> TensorVariable:
+    args = Arguments(function)
+    [x] = promote(args.tensor("x", x, ANY_RANK, "any shape"))
+    op = cls(function=function, axis=args.axis("axis", axis, max(x.ndim, 1)))
+    return op(x) if x.ndim else op(x[None])[0]
+
+
+def softmax(x: TensorLike, axis: int = -1) -> TensorVariable:
+    """Turn scores into probabilities that sum to 1 along an axis.
+
+    A row that holds ``+inf`` or NaN, or only ``-inf``, is NaN. ``log(softmax(x))`` is rewritten
+    to `log_softmax`, and so is its gradient.
+
+    Parameters
+    ----------
+    x : tensor_like
+        Of any shape.
+    axis : int
+        The axis of the classes, such as 1 for the channels of an image.
+
+    Returns
+    -------
+    TensorVariable
+        With the shape of `x`.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> po.softmax([[1000.0, 1000.0], [0.0, float("-inf")]]).eval().tolist()
+    [[0.5, 0.5], [1.0, 0.0]]
+    """
+    return _normalise(Softmax, "softmax", x, axis)
+
+
+def log_softmax(x: TensorLike, axis: int = -1) -> TensorVariable:
+    """The logarithm of `softmax`, which stays finite where that underflows.
+
+    Parameters
+    ----------
+    x : tensor_like
+        Of any shape.
+    axis : int
+        The axis of the classes.
+
+    Returns
+    -------
+    TensorVariable
+        With the shape of `x`.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> po.log_softmax([0.0, -1000.0]).eval().tolist()
+    [0.0, -1000.0]
+    """
+    return _normalise(LogSoftmax, "log_softmax", x, axis)
+
+
+def softmax_cross_entropy(
+    logits: TensorLike, targets: TensorLike, *, axis: int = -1
+) -> TensorVariable:
+    """``-sum(targets * log_softmax(logits), axis)``, in one pass each way.
+
+    Parameters
+    ----------
+    logits : tensor_like
+        Scores, with one or more axes.
+    targets : tensor_like
+        Weights with the shape of `logits`, which need not sum to 1. A zero contributes 0, even
+        against a logit of ``-inf``.
+    axis : int
+        The axis of the classes.
+
+    Returns
+    -------
+    TensorVariable
+        One loss for each row: the shape of `logits` without `axis`.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> po.softmax_cross_entropy([[0.0, 0.0]], [[0.25, 0.75]]).eval().round(3).tolist()
+    [0.693]
+    """
+    args = Arguments("softmax_cross_entropy")
+    logits = args.tensor("logits", logits, ANY_RANK[1:], "with an axis of classes")
+    targets = args.tensor("targets", targets, [logits.ndim], "like logits")
+    op = CrossEntropy(
+        function=args.function, axis=args.axis("axis", axis, logits.ndim), sparse=False
+    )
+    return op(*promote(logits, targets))
+
+
+def sparse_softmax_cross_entropy(
+    logits: TensorLike, labels: TensorLike, *, axis: int = -1
+) -> TensorVariable:
+    """``-log_softmax(logits)`` at each row's label, in one pass each way.
+
+    Parameters
+    ----------
+    logits : tensor_like
+        Scores, with one or more axes.
+    labels : tensor_like of int
+        With the shape of `logits` without `axis`. One outside ``range(classes)`` is a
+        ``ValueError``.
+    axis : int
+        The axis of the classes, such as 1 to label each pixel of ``(batch, classes, H, W)``.
+
+    Returns
+    -------
+    TensorVariable
+        One loss for each label.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> po.sparse_softmax_cross_entropy([[0.0, 0.0], [9.0, 0.0]], [1, 0]).eval().round(3).tolist()
+    [0.693, 0.0]
+    """
+    args = Arguments("sparse_softmax_cross_entropy")
+    logits = args.tensor("logits", logits, ANY_RANK[1:], "with an axis of classes")
+    labels = args.index_tensor(
+        "labels", labels, [logits.ndim - 1], "those of logits but the classes"
+    )
+    op = CrossEntropy(
+        function=args.function, axis=args.axis("axis", axis, logits.ndim), sparse=True
+    )
+    return op(*promote(logits), labels)
