@@ -4,6 +4,7 @@ import os
 import platform
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -50,6 +51,11 @@ def interleaved(
             best = max(best, LONG) if done == 1 else best
             running = [name for name in running if name == "ours" or min(times[name]) < 3 * best]
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def in_fresh_process(*arguments: Any, **environment: str) -> float:
+    command = [sys.executable, Path(__file__).with_name("fresh_process.py"), *map(str, arguments)]
+    return float(subprocess.check_output(command, env=os.environ | environment))
 
 
 class Limits(NamedTuple):

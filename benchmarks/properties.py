@@ -1,30 +1,23 @@
 """The demo's step, how costs scale, compile time, and the overhead of a call."""
 
-import os
-import subprocess
 import sys
 import tempfile
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import demo_step
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from measure import interleaved
-from our_pass import make_inputs, make_upstream, ours
-from workloads import STANDARD
+from measure import in_fresh_process, interleaved
+from our_pass import compile_pass, make_inputs, make_upstream, ours
+from threadpoolctl import threadpool_limits
+from workloads import OTHER, STANDARD
 
 import pytensor_ops as po
-
-
-def in_fresh_process(*arguments: Any, **environment: str) -> float:
-    command = [sys.executable, Path(__file__).with_name("fresh_process.py"), *map(str, arguments)]
-    return float(subprocess.check_output(command, env=os.environ | environment))
 
 
 def report_demo() -> None:
@@ -64,6 +57,44 @@ def report_batch() -> None:
             f"- {work.name} at ten times the batch: {large / small:.1f}x the time, "
             f"{memory[1] / memory[0]:.1f}x the memory."
         )
+
+
+def report_layouts() -> None:
+    ratios = {}
+    for work in (work for work in STANDARD if work.family == "convolution"):
+        x, w, bias = inputs = make_inputs(work, "float32")
+        upstream = make_upstream(work, inputs)
+        last = replace(work, options=work.options | {"channels_last": True})
+        moved = [np.moveaxis(x, 1, -1).copy(), np.moveaxis(w, (0, 1), (-1, -2)).copy(), bias]
+        passes = {
+            "first": ours(work, inputs, upstream),
+            "last": ours(last, moved, np.moveaxis(upstream, 1, -1).copy()),
+        }
+        times = interleaved(passes)
+        ratios[work.name] = times["last"] / times["first"]
+    cells = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
+    print(f"- The time with channels last, over the default layout's: {cells}.")
+
+
+def report_one_sample() -> None:
+    cells = []
+    for work in STANDARD + OTHER:
+        if work.name not in (
+            "alexnet1",
+            "resnet3x3",
+            "resnet1x1",
+            "depthwise",
+            "deep_one",
+            "blur31",
+        ):
+            continue
+        work = replace(work, shape=(1, *work.shape[1:]))
+        inputs = make_inputs(work, "float32")
+        passes = {"ours": partial(compile_pass(work, inputs), *inputs, make_upstream(work, inputs))}
+        with threadpool_limits(1, user_api="openmp"):
+            serial = interleaved(passes)["ours"]
+        cells.append(f"{work.name} {serial / interleaved(passes)['ours']:.2f}")
+    print(f"- What all the threads gain on one, at batch 1: {', '.join(cells)}.")
 
 
 def report_compilation() -> None:
@@ -129,6 +160,8 @@ def report() -> None:
         report_crop,
         report_activations,
         report_batch,
+        report_layouts,
+        report_one_sample,
         report_compilation,
         report_overhead,
     ):

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import contenders
 import jax
+import networks
 import numpy as np
 import operations
 import properties
@@ -19,9 +20,10 @@ from workloads import OTHER, STANDARD, Workload
 import pytensor_ops as po
 
 # The fastest peer's time over ours, in float32: the geometric mean, and the worst shape.
-TARGETS = {"convolution": (1, 0.7), "max pool": (1.5, 1), "LRN": (15, 8), "cropper": (3, 1.5)}
+TARGETS = {"convolution": (2, 1), "max pool": (1.5, 1), "LRN": (15, 8), "cropper": (3, 1.5)}
 
-PARTS = ["standard", "other", "operations", "properties"]
+TARGETS_64 = {"convolution": (3, 1)}
+PARTS = ["standard", "other", "operations", "steps", "properties"]
 
 
 def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits: Limits) -> float:
@@ -64,7 +66,7 @@ def report(workloads: list[Workload], dtype: str, limits: Limits) -> None:
     print("\n| shapes | operation | geometric mean | worst | target | |\n" + "| --- " * 6 + "|")
     for (shapes, family), values in ratios.items():
         mean, worst = statistics.geometric_mean(values), min(values)
-        target = TARGETS[family] if dtype == "float32" else (1, 1)
+        target = TARGETS[family] if dtype == "float32" else TARGETS_64.get(family, (1, 1))
         verdict = "met" if mean >= target[0] and worst >= target[1] else "MISSED"
         cells = f"{mean:.2f} | {worst:.2f} | {target[0]} and {target[1]} | {verdict}"
         print(f"| {shapes} | {family} | {cells} |")
@@ -95,6 +97,8 @@ def main() -> None:
             report(chosen, dtype, limits)
     if "operations" in only:
         operations.report()
+    if "steps" in only:
+        networks.report()
     if "properties" in only:
         properties.report()
 

@@ -69,6 +69,7 @@ OTHER = [
     conv("to_rgb", (4, 64, 96, 96), (3, 64, 3, 3), padding=1),
     conv("narrow", (32, 8, 40, 40), (12, 8, 3, 3)),
     conv("blur", (1, 1, 512, 512), (1, 1, 9, 9), padding=4),
+    conv("blur31", (1, 1, 512, 512), (1, 1, 31, 31), padding=15),
     conv("audio", (8, 1, 16000), (32, 1, 64), stride=4),
     conv("patches", (8, 3, 128, 128), (192, 3, 16, 16), stride=16),
     pool("pool_stem", (8, 64, 112, 112), 3, stride=2, padding=1),

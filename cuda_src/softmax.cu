@@ -87,7 +87,8 @@ struct TeamRow {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) softmax_rows(const __grid_constant__ SoftmaxRows<T> a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    softmax_rows(const __grid_constant__ SoftmaxRows<T> a) {
   __shared__ T scratch[kThreads];
   const int teams = kThreads / a.team, apart = a.inner.value == 1 ? 1 : teams;
   const int member = threadIdx.x / apart % a.team;

@@ -30,3 +30,17 @@ class Family:
 def family(name, ours, theirs, *shapes, per_sample=1, adjust=Family.adjust, **options):
     builds = partial(ours, **options), partial(theirs, **options)
     return Family(name, *builds, shapes, per_sample, adjust)
+
+
+def mixed(ours, theirs):
+    """For an Op with two outputs, which `theirs` stacks on a last axis: one sum of the two."""
+
+    def build(*inputs, **options):
+        first, second = ours(*inputs, **options)
+        return first + 2 * second
+
+    def reference(*values, **options):
+        both, pullback = theirs(*values, **options)
+        return both @ [1, 2], lambda dy: pullback(dy[..., None] * [1, 2])
+
+    return build, reference

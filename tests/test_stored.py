@@ -51,6 +51,8 @@ def test_fixtures_give_their_recorded_results():
                     for result, value in zip(function(*values), recorded, strict=True):
                         np.testing.assert_allclose(result, value, 1e-9, 1e-11, strict=True)
                 print(*(type(v.owner.op).__name__ for v in ancestors(outputs) if v.owner))
+                # Some Ops are only made by rewrites.
+                print(*(type(n.op).__name__ for n in function.maker.fgraph.apply_nodes))
             """).split()
         )
     assert op_classes() <= stored

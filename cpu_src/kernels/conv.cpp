@@ -1,7 +1,7 @@
 // Convolution, its transpose and their gradients: validation, empty cases, and the choice
 // of algorithm. The algorithms are in conv/.
 #include "common/operation.h"
-#include "conv/problem.h"
+#include "conv/algorithm.h"
 
 namespace po::conv {
 namespace {
@@ -74,11 +74,6 @@ Validated validate_grad_weight(const po_call& call) {
   return valid;
 }
 
-template <class T>
-Algorithm<T> choose_algorithm() {
-  return direct<T>();
-}
-
 // Runs forward, or for `transposed` the input gradient, with a bias at `bias_index` if any.
 void run_layer(const po_call& call, const Problem& problem, bool transposed, int bias_index) {
   with_float_type(call.inputs[0], [&](auto zero) {
@@ -88,12 +83,14 @@ void run_layer(const po_call& call, const Problem& problem, bool transposed, int
     if (problem.in_channels == 0 || problem.out_channels == 0) {
       const ChannelView view(call.outputs[0], problem.channels_last);
       for (i64 row = 0; row < view.outer * view.channels; ++row) {
+        const T value = bias.get() ? bias.get()[row % view.channels] : zero;
         std::fill_n(result + row * view.inner, view.inner,
-                    bias.get() ? bias.get()[row % view.channels] : zero);
+                    activate<T>(splat(value), problem.activation)[0]);
       }
       return;
     }
-    const Algorithm<T> algorithm = choose_algorithm<T>();
+    const Algorithm<T> algorithm =
+        choose<T>(problem, transposed ? Direction::kInput : Direction::kForward).algorithm;
     (transposed ? algorithm.backward_input : algorithm.forward)(problem, data.get(), w.get(),
                                                                 bias.get(), result);
   });
@@ -106,7 +103,26 @@ void run_grad_weight(const po_call& call) {
     T* dw = output_data<T>(call, 0);
     if (valid.problem.batch == 0) return void(std::fill_n(dw, valid.w.elements(), zero));
     const Contiguous<T> x(call.inputs[0]), dy(call.inputs[1]);
-    choose_algorithm<T>().backward_weight(valid.problem, x.get(), dy.get(), dw);
+    choose<T>(valid.problem, Direction::kWeight)
+        .algorithm.backward_weight(valid.problem, x.get(), dy.get(), dw);
+  });
+}
+
+// Inputs: x and w, of which only the shapes count. The output has a row for each direction, with
+// its method and, if that is polyphase, the method that it hands on to.
+void name_methods(const po_call& call) {
+  const Problem problem = validate_layer(call, false).problem;
+  const bool empty = problem.batch == 0 || problem.in_channels == 0 || problem.out_channels == 0;
+  Method* methods = output_data<Method>(call, 0);
+  with_float_type(call.inputs[0], [&](auto zero) {
+    using T = decltype(zero);
+    for (const Direction direction : {Direction::kForward, Direction::kInput, Direction::kWeight}) {
+      const Method method = empty ? Method::kDirect : choose<T>(problem, direction).method;
+      *methods++ = method;
+      *methods++ = method == Method::kPolyphase
+                       ? choose<T>(by_phases(problem, sizeof(T)), direction).method
+                       : method;
+    }
   });
 }
 
@@ -123,6 +139,9 @@ const Registration kernels[] = {
      [](auto& call) { run_layer(call, validate_grad_input(call).problem, true, 3); }},
     {"conv_grad_weight", [](auto& call) { set_result(call, validate_grad_weight(call).w); },
      run_grad_weight},
+    {"conv_methods",
+     [](auto& call) { validate_layer(call, false), set_output(call, 0, kDtype<int>, {3, 2}); },
+     name_methods},
 };
 
 }  // namespace

@@ -52,6 +52,8 @@ class NativeOp(COp):
     shape_input: ClassVar[int | None] = None
     # Whether it takes any leading axes, the same on every input, and so needs no batch axis.
     any_rank: ClassVar[bool] = False
+    # False only for an Op that a rewrite makes after cuda_ops has run.
+    has_cuda: ClassVar[bool] = True
 
     function: str  # The public function that errors name.
     device: str = "cpu"  # Users' graphs name none: the rewrite cuda_ops sets it.

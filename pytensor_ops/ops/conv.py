@@ -7,17 +7,41 @@ are its three derivatives, so the gradients of each are the other two.
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorLike, TensorVariable
 
+from pytensor_ops._native import call
 from pytensor_ops._native.call import Result
-from pytensor_ops.ops._arguments import Arguments, Ints, promote
+from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
 from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
+from pytensor_ops.ops.activations import ReluGrad
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_algorithm",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+]
 
 _ALGORITHMS = ("auto", "direct")
+# In the order of Method in conv/problem.h. Tests put the later ones in an Op, to force them.
+METHODS = (
+    *_ALGORITHMS,
+    "implicit_gemm",
+    "pointwise",
+    "planar",
+    "depthwise",
+    "polyphase",
+    "winograd",
+    "fft",
+)
+_ACTIVATIONS = (None, "relu", "relu6")
 
 
 @with_props
@@ -25,9 +49,11 @@ class ConvOp(WindowOp):
     groups: int
     flip: bool
     algorithm: str
+    activation: str | None = None  # Only a rewrite sets this, on Conv.
 
     def integers(self) -> Sequence[int]:
-        return *super().integers(), self.groups, self.flip, _ALGORITHMS.index(self.algorithm)
+        own = self.groups, self.flip, METHODS.index(self.algorithm)
+        return *super().integers(), *own, _ACTIVATIONS.index(self.activation)
 
     def split_weight_shape(self, shape: SymbolicShape) -> tuple[Any, Any, SymbolicShape]:
         """The output channels, the input channels per group, and the kernel."""
@@ -52,6 +78,10 @@ class Conv(ConvOp):
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         x, w = inputs[:2]
+        if self.activation:
+            through = ReluGrad(function=self.activation, capped=self.activation == "relu6")
+            plain = self.relative(Conv, activation=None)
+            return plain.gradients(inputs, through(self(*inputs), upstream))
         return [
             self.relative(ConvGradInput)(upstream, w, x.shape),
             self.relative(ConvGradWeight)(x, upstream, w.shape),
@@ -166,9 +196,9 @@ channels_last : bool
     Whether `x` and the result are ``(batch, {spatial}, channels)``.
 algorithm : {{"auto", "direct"}}
     "direct" uses plain sums of products: a NaN reaches only the outputs whose window holds it,
-    and non-negative operands give non-negative outputs. "auto" does the same today, but is free
-    to use a transform, which may spread a NaN and give tiny negatives. Ask for "direct" where
-    that matters, as for a Poisson rate."""
+    and non-negative operands give non-negative outputs. "auto" may use a transform (Winograd or
+    FFT), with a relative L2 error within 2e-5 in float32 and 1e-12 in float64. That may spread a
+    NaN and give tiny negatives, so ask for "direct" where it matters, as for a Poisson rate."""
 
 
 def _conv(rank: int) -> Callable[..., TensorVariable]:
@@ -292,6 +322,60 @@ def _conv_transpose(rank: int) -> Callable[..., TensorVariable]:
         return _apply(args, op, x, w, bias)
 
     return conv_transpose
+
+
+def conv_algorithm(
+    x_shape: Sequence[int], w_shape: Sequence[int], dtype: Any, **options: Any
+) -> dict[str, str]:
+    """Name the algorithms that a convolution of these shapes runs on this machine's CPU.
+
+    A cost rule chooses them from the shapes, the instruction set and the cache's size, and never
+    by timing.
+
+    Parameters
+    ----------
+    x_shape, w_shape : sequence of int
+        The shapes of `x` and `w` in `conv1d`, `conv2d` or `conv3d`.
+    dtype : data-type
+        float32 or float64.
+    **options
+        That function's keywords, such as `stride`, `padding` and `groups`.
+
+    Returns
+    -------
+    dict
+        A name for each of ``"forward"``, ``"grad_input"`` and ``"grad_weight"``. "direct",
+        "pointwise", "planar" and "depthwise" sum plain products; "winograd" and "fft" are
+        transforms. A prefix "polyphase+" means that a stride is first turned into channels.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> po.conv_algorithm((16, 64, 56, 56), (64, 64, 3, 3), "float32", padding=1)["forward"]
+    'winograd'
+    """
+    args = Arguments("conv_algorithm")
+    if not is_sequence(x_shape) or not 3 <= len(x_shape) <= 5:
+        raise args.error(TypeError, "x_shape", "be 3 to 5 sizes", x_shape)
+    if not is_sequence(w_shape) or len(w_shape) != len(x_shape):
+        raise args.error(TypeError, "w_shape", f"be {len(x_shape)} sizes, like x_shape", w_shape)
+    if dtype not in ("float32", "float64", np.float32, np.float64):
+        raise args.error(TypeError, "dtype", "be float32 or float64", dtype)
+    x, w = (
+        pt.tensor(dtype=np.dtype(dtype).name, shape=args.integers(name, shape, len(shape), least=0))
+        for name, shape in [("x_shape", x_shape), ("w_shape", w_shape)]
+    )
+    return chosen_algorithms((conv1d, conv2d, conv3d)[x.ndim - 3](x, w, **options).owner)
+
+
+def chosen_algorithms(node: Apply) -> dict[str, str]:
+    """For a node of Conv whose shapes are static."""
+    # These take no memory.
+    arrays = [np.broadcast_to(np.zeros((), v.dtype), v.type.shape) for v in node.inputs[:2]]
+    [rows] = call.run(node.op.native()._replace(name="conv_methods"), arrays, [Result("int32", 2)])
+    names = ["+".join(METHODS[i] for i in dict.fromkeys(row)) for row in rows.tolist()]
+    names = [name.replace("implicit_gemm", "direct") for name in names]
+    return dict(zip(["forward", "grad_input", "grad_weight"], names, strict=True))
 
 
 conv1d, conv2d, conv3d = _conv(1), _conv(2), _conv(3)

@@ -2,8 +2,10 @@
 
 from pytensor_ops.rewrites import (  # noqa: F401
     activations,
+    conv,
     cuda_ops,
     in_place,
+    matmul,
     softmax,
     unused_outputs,
 )

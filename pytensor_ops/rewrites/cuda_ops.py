@@ -19,7 +19,7 @@ from pytensor_ops.ops._base import NativeOp
 def _on_gpu(op: Op) -> Op:
     """The Op itself, if nothing in it has to move."""
     if isinstance(op, NativeOp):
-        return op if op.device == "cuda" else replace(op, device="cuda")
+        return op if op.device == "cuda" or not op.has_cuda else replace(op, device="cuda")
     if isinstance(op, Blockwise):
         core = _on_gpu(op.core_op)
         return op if core is op.core_op else Blockwise(core, op.signature, name=op.name)

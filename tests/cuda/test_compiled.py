@@ -24,8 +24,9 @@ def test_fits_a_block_without_spilling(kernel, architecture):
     blocks = 2 if kernel.file == "conv.cu" else 1
     assert blocks * THREADS * registers <= 64 << 10
     assert "smem" not in log or number_before("bytes smem", log) <= 48 << 10
-    # A stack frame would be an array that missed the registers.
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
+    # A stack frame would be an array that missed the registers. CUDA's own sincos has one.
+    kinds = "spill" if "sine_and_cosine" in kernel.expression else "stack frame|spill"
+    assert set(re.findall(rf"(\d+) bytes (?:{kinds})", log)) == {"0"}
 
 
 def test_every_source_file_has_kernels():

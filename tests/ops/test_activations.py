@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests import strategies as some
 from tests.backends import REWRITTEN, native_ops, symbols
-from tests.family import family
+from tests.family import family, mixed
 
 INF, NAN = np.inf, np.nan
 
@@ -32,7 +32,7 @@ def sincos(x):
 
 FAMILIES = [
     family("relu6", po.relu6, relu6, (2, 9), adjust=lambda values, rng: [5 * values[0] + 3]),
-    family("sincos", both, sincos, (2, 3)),
+    family("sincos", *mixed(po.sincos, sincos), (2, 3)),
 ]
 LARGE = {"relu": (po.relu, (3, 40001)), "sincos": (both, (50001,))}
 

@@ -6,12 +6,13 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pytensor.gradient import hessian_vector_product, verify_grad
 from scipy import ndimage, sparse
 
 import pytensor_ops as po
 from tests import strategies as some
 from tests.backends import PERFORM, QUICK, REWRITTEN, assert_close, native_ops, symbols
-from tests.family import family
+from tests.family import family, mixed
 
 
 def correlation(shape, weights):
@@ -62,9 +63,9 @@ def stacked(*frames, **options):
     return pt.stack(po.horn_schunck(*frames, **options), axis=-1)
 
 
-FAMILIES = [
-    family("flow", stacked, horn_schunck, *[(2, 3, 4)] * 2, per_sample=2, alpha=0.8, iterations=3)
-]
+# With more iterations, the higher derivatives hold a scan, which takes long to build.
+FLOW = mixed(po.horn_schunck, horn_schunck)
+FAMILIES = [family("flow", *FLOW, *[(2, 3, 4)] * 2, per_sample=2, alpha=0.8, iterations=1)]
 LARGE = {"flow": (partial(stacked, alpha=0.3, iterations=11), (200, 230), (200, 230))}
 
 
@@ -110,6 +111,19 @@ def test_the_plain_graph_agrees(rng, iterations):
     flow = po.horn_schunck(*inputs, alpha=2, iterations=iterations)[0].owner.op.graph(inputs)
     results = pytensor.function(inputs, flow, mode=QUICK)(*values)
     assert_close(np.stack(results, -1), horn_schunck(*values, 2, iterations)[0], 1e-12)
+
+
+@pytest.mark.usefixtures("plain_inner_graphs")
+def test_derivatives_of_several_iterations(rng):
+    values, directions = rng.standard_normal((2, 2, 3, 4))
+    inputs, tangents = symbols(values), symbols(values)
+    build = partial(FLOW[0], alpha=0.8, iterations=4)
+    verify_grad(build, list(values), rng=rng, mode=QUICK)
+    loss = pt.sin(build(*inputs)).sum()
+    product = PERFORM.function(inputs + tangents, hessian_vector_product(loss, inputs, tangents))
+    gradient = PERFORM.function(inputs, pytensor.grad(loss, inputs))
+    ahead, behind = (np.array(gradient(*(values + h * directions))) for h in (1e-6, -1e-6))
+    assert_close(np.array(product(*values, *directions)), (ahead - behind) / 2e-6, 1e-6)
 
 
 @pytest.mark.parametrize("shift", [(0.3, -0.2), (-0.4, 0.5)])

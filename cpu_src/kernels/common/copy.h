@@ -37,6 +37,16 @@ void copy_back(const T* to, T* from, const CopyAxis* axes, int count) {
   copy_strided(from, to, back, count);
 }
 
+// One or the other, for code that serves both directions.
+template <bool kForward, class To, class From, size_t N>
+void transfer(To* to, From* from, const CopyAxis (&axes)[N]) {
+  if constexpr (kForward) {
+    copy_strided(to, from, axes, N);
+  } else {
+    copy_back(to, from, axes, N);
+  }
+}
+
 // to[column][row] = from[row][column], for float and double.
 template <class T>
 void transpose(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64 columns);

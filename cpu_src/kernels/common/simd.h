@@ -132,6 +132,23 @@ PO_INLINE void for_each_vector(i64 length, const Body& body) {
   if (offset < length) body(offset, static_cast<int>(length - offset));
 }
 
+// Copies whole, aligned vectors without reading the lines that they replace.
+template <class T>
+void copy_past_cache(T* to, const T* from, i64 size) {
+  for (i64 i = 0; i < size; i += kLanes<T>) {
+#if defined(__AVX512F__)
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to + i), bit_cast<__m512i>(load(from + i)));
+#elif defined(__AVX2__)
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i), bit_cast<__m256i>(load(from + i)));
+#else
+    store(to + i, load(from + i));
+#endif
+  }
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 // Four independent vectors hide the latency of a multiply-add.
 inline constexpr int kStrip = 4;
 
@@ -173,6 +190,14 @@ PO_INLINE void prefetch_strip(const T* row) {
   PO_UNROLL for (int byte = 0; byte < N * kVectorBytes; byte += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const char*>(row) + byte);
   }
+}
+
+// One load for several products, where the compiler would fold a load into each.
+template <class V>
+PO_INLINE void keep_in_register([[maybe_unused]] V& value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
 }
 
 // a > b ? a : b, in one instruction.

@@ -6,6 +6,7 @@
 // packed as [source channel][tap][target channel][cell]. So workspace is a few tiles per
 // thread plus the packed weights, whatever the size of the data.
 #include "common/operation.h"
+#include "common/shares.h"
 #include "conv/direct_plan.h"
 
 namespace po::conv {
@@ -13,24 +14,8 @@ namespace {
 
 // The rows of B that one call of the microkernel reuses from L1.
 constexpr i64 kStepBytes = 24 << 10;
-// The weight gradient is summed in this many tasks if the data allows, whatever the thread
-// count. Each has at least kLeastTaskCycles of work, to pay for adding up their results.
-constexpr i64 kWeightTasks = 64;
-constexpr double kLeastTaskCycles = 40e3, kCyclesPerPartialValue = 50;
-
-// Strides of w, in elements, by the plan's names.
-struct WeightLayout {
-  WeightLayout(const Problem& problem, const Plan& plan) {
-    const i64 in = problem.in_channels, out = problem.out_channels, all = problem.groups * out;
-    if (problem.channels_last) {
-      tap = in * all, source = all, target = 1, group = out;
-    } else {
-      tap = 1, source = plan.taps, target = in * plan.taps, group = out * target;
-    }
-    if (plan.transposed) std::swap(source, target);
-  }
-  i64 group, source, tap, target;
-};
+// Of adding a share's result to the others.
+constexpr double kCyclesPerPartialValue = 2;
 
 // A group, or a vector's worth of them.
 Range groups_of(const Plan& plan, i64 block) {
@@ -45,18 +30,14 @@ Range channels_of(const Plan& plan, i64 panel) {
   return piece(panel, plan.panel_channels, plan.target_channels);
 }
 
-int vectors_of(const Plan& plan, Range channels) {
-  return ceil_div(channels.size() * plan.cell, plan.width);
+i64 positions_of(const Tile& tile) {
+  i64 positions = 1;
+  for (const Range& range : tile.target) positions *= range.size();
+  return positions;
 }
 
-// Copies between an array and a panel of its own layout, in either direction.
-template <bool kToPanel, class Panel, class Array, size_t N>
-void transfer(Panel* panel, Array* array, const CopyAxis (&axes)[N]) {
-  if constexpr (kToPanel) {
-    copy_strided(panel, array, axes, N);
-  } else {
-    copy_back(panel, array, axes, N);
-  }
+int vectors_of(const Plan& plan, Range channels) {
+  return ceil_div(channels.size() * plan.cell, plan.width);
 }
 
 template <bool kToPanel, class Panel, class Array>
@@ -82,7 +63,7 @@ void transfer_target(const Plan& plan, Panel* panel, Array* array, const Tile& t
                       {size[2], strides[2], layout.strides[2]},
                       {size[3], strides[3], layout.strides[3]},
                       {channels.size(), plan.cell, layout.channel},
-                      {lanes, 1, layout.lane}});
+                      {lanes, 1, plan.target_lane}});
 }
 
 template <bool kToPanel, class Panel, class Array>
@@ -135,7 +116,7 @@ class Stage {
 
     const auto copy = [&](Range some_lanes) {
       const Extent& to = plan_.staged_strides;
-      i64 to_offset = some_lanes.begin, from_offset = some_lanes.begin * layout.lane;
+      i64 to_offset = some_lanes.begin, from_offset = some_lanes.begin * plan_.source_lane;
       CopyAxis axes[6];
       for (int d = 0; d < 4; ++d) {
         if (real[d].size() == 0) return;
@@ -145,7 +126,7 @@ class Stage {
                              std::min(pitch[d], layout.size[d]) * layout.strides[d]};
       }
       axes[1] = {channels.size(), plan_.staged_channel, layout.channel};
-      axes[5] = {some_lanes.size(), 1, layout.lane};
+      axes[5] = {some_lanes.size(), 1, plan_.source_lane};
       from_offset += groups.begin * layout.group + channels.begin * layout.channel;
       copy_strided(data_.get() + to_offset, source + from_offset, axes, 6);
     };
@@ -153,7 +134,7 @@ class Stage {
 
     // Bands meet the padding in different places: copy each stretch with the lanes it has.
     const int d = plan_.band_axis;
-    const i64 shift = layout.lane / layout.strides[d];
+    const i64 shift = plan_.source_lane / layout.strides[d];
     const auto real_lanes = [&](i64 i) {
       return steps_within(staged[d].first + i * pitch[d], shift, {0, layout.size[d]}) &
              Range{0, lanes};
@@ -221,9 +202,7 @@ void compute_panel(const Plan& plan, const Stage<T>& stage, const Tile& tile, co
                   {by_group ? groups.size() : plan.cell, 1, by_group ? plan.target_channels : 0}});
   }
   if (!plan.one_job_each) {
-    i64 positions = 1;
-    for (const Range& range : tile.target) positions *= range.size();
-    copy_strided(panel, start, {{positions, plan.row, 0}, {plan.row, 1, 1}});
+    copy_strided(panel, start, {{positions_of(tile), plan.row, 0}, {plan.row, 1, 1}});
   }
   const Vectors kind = plan.lanes == Lanes::kChannels ? Vectors::kB
                        : plan.lanes == Lanes::kGroups ? Vectors::kBoth
@@ -241,7 +220,7 @@ void compute_panel(const Plan& plan, const Stage<T>& stage, const Tile& tile, co
 template <class T, Direction direction>
 void correlate(const Problem& problem, const T* source, const T* w, const T* bias, T* target) {
   const Plan plan(problem, direction, sizeof(T));
-  const WeightLayout layout(problem, plan);
+  const WeightLayout layout(problem, plan.transposed);
   const i64 panel_size = weight_panel_size(plan), tiles = plan.tile_count();
   const Range sources{0, plan.source_channels};
   const auto pack = [&](T* panel, Range groups, Range channels) {
@@ -278,6 +257,11 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
           shared ? packed.get() + (block * plan.panels + p) * panel_size : own.weights.get();
       if (!shared) pack(weights, groups, channels);
       compute_panel(plan, own.stage, tile, weights, bias, groups, channels, own.target.get());
+      if (direction == Direction::kForward && problem.activation != Activation::kNone) {
+        T *const first = own.target.get(), *const end = first + positions_of(tile) * plan.row;
+        for (T* v = first; v < end; v += kLanes<T>)
+          store(v, activate<T>(load(v), problem.activation));
+      }
       transfer_target<false>(plan, own.target.get(), target, tile, groups, channels);
     }
   });
@@ -299,31 +283,17 @@ void add_gradient(const Plan& plan, const Stage<T>& stage, const T* dy, Range so
   }
 }
 
-template <class T>
-void sum_partials(T* total, const T* partials, i64 count, i64 size) {
-  constexpr i64 kStretch = 2048;  // Stays in L1 while the partial sums go by.
-  parallel_for(ceil_div(size, kStretch), threads_for(0.5 * count * size), [&](i64 task, int) {
-    const Range part = piece(task, kStretch, size);
-    for (i64 p = 0; p < count; ++p) {
-      for (i64 i = part.begin; i < part.end; ++i) total[i] += partials[p * size + i];
-    }
-  });
-}
-
 // Tasks divide the weights into blocks and, where those are too few, the tiles into shares.
 template <class T>
 void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
   const Plan plan(problem, Direction::kWeight, sizeof(T));
-  const WeightLayout layout(problem, plan);
+  const WeightLayout layout(problem, plan.transposed);
   const i64 size = plan.groups * plan.target_channels * plan.source_channels * plan.taps;
   const i64 across = ceil_div(plan.panels, plan.task_panels);
   const i64 down = ceil_div(plan.source_channels, plan.task_channels);
   const i64 blocks = plan.group_blocks * down * across, tiles = plan.tile_count();
-  const double affordable =
-      plan.cycles / std::max(blocks * kLeastTaskCycles, kCyclesPerPartialValue * size);
-  const i64 shares =
-      std::clamp<double>(affordable, 1, std::min(ceil_div(kWeightTasks, blocks), tiles));
-  const Buffer<T> partials((shares - 1) * size);
+  const i64 shares = count_shares(tiles, blocks, plan.cycles, kCyclesPerPartialValue * size);
+  const Partials<T> partials(dw, size, shares);
   const i64 panel_size = weight_panel_size(plan);
 
   PerThread<Workspace<T>> workspaces(plan.threads);
@@ -336,7 +306,8 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
     const Range panels = piece(block % across, plan.task_panels, plan.panels);
     const auto sums = [&](i64 p) { return own.weights.get() + (p - panels.begin) * panel_size; };
     std::fill_n(own.weights.get(), panels.size() * panel_size, 0);
-    for (i64 t = tiles * share / shares; t < tiles * (share + 1) / shares; ++t) {
+    const Range some = share_of(share, shares, tiles);
+    for (i64 t = some.begin; t < some.end; ++t) {
       const Tile tile = plan.tile(t);
       own.stage.load(x, tile, groups, sources);
       for (i64 p = panels.begin; p < panels.end; ++p) {
@@ -344,22 +315,25 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
         add_gradient(plan, own.stage, own.target.get(), sources, channels_of(plan, p), sums(p));
       }
     }
-    T* result = share == 0 ? dw : partials.get() + (share - 1) * size;
     for (i64 p = panels.begin; p < panels.end; ++p) {
       if (plan.lanes == Lanes::kSamples || plan.lanes == Lanes::kBands) {
         for (T* v = sums(p); v < sums(p) + panel_size; v += kLanes<T>) *v = sum_lanes<T>(load(v));
       }
-      transfer_weights<false>(plan, layout, sums(p), result, groups, sources, channels_of(plan, p));
+      transfer_weights<false>(plan, layout, sums(p), partials[share], groups, sources,
+                              channels_of(plan, p));
     }
   });
-  if (shares > 1) sum_partials(dw, partials.get(), shares - 1, size);
+  partials.sum();
 }
 
 }  // namespace
 
 template <class T>
 Algorithm<T> direct() {
-  return {correlate<T, Direction::kForward>, correlate<T, Direction::kInput>, backward_weight<T>};
+  return {[](const Problem& problem, Direction direction) {
+            return Plan(problem, direction, sizeof(T), true).cycles;
+          },
+          correlate<T, Direction::kForward>, correlate<T, Direction::kInput>, backward_weight<T>};
 }
 
 template Algorithm<float> direct();

@@ -3,14 +3,14 @@
 #include <numeric>
 
 #include "core/memory.h"
+#include "core/processor.h"
 #include "core/threads.h"
 
 namespace po::conv {
 namespace {
 
-// A tile's staged source and target together: under half of the smallest common L2 cache
-// with AVX-512. It is a constant, because it decides the order of the weight gradient's sums.
-constexpr double kTileBytes = 384 << 10;
+// A tile's staged source and target together take this part of L2, or the least size.
+constexpr double kCacheShare = 0.35, kLeastTileBytes = 256 << 10;
 // Every tile reads all the weights, which takes this many positions to pay for.
 constexpr double kLeastPositions = 96;
 // A task's block of the weight gradient, which stays in L2 while the tiles go by.
@@ -18,21 +18,6 @@ constexpr i64 kGradientBlockBytes = 256 << 10;
 // Skipping padding shortens the sums; below this many steps the setup costs more.
 constexpr i64 kLeastSteps = 48;
 constexpr double kPaddingWorthSkipping = 0.03;
-// Cycles per vector, for the cost rule.
-constexpr double kCopyCycles = 2, kTransposeCycles = 6;
-
-DataLayout data_layout(const Problem& problem, const Window& window, i64 WindowAxis::* size,
-                       i64 channels) {
-  const Extent extent{problem.batch, window[0].*size, window[1].*size, window[2].*size};
-  const i64 all = problem.groups * channels;
-  DataLayout layout{extent, dense_strides(extent, problem.channels_last ? all : 1), channels, 1, 0};
-  if (!problem.channels_last) {
-    layout.channel = layout.strides[0];
-    layout.group = channels * layout.channel;
-    layout.strides[0] *= all;
-  }
-  return layout;
-}
 
 // Axes that the window does not move along are one long axis.
 Window merge_pointwise_axes(Window window) {
@@ -89,11 +74,11 @@ std::vector<Segment> segments_by_phase(const WindowAxis& axis) {
 
 }  // namespace
 
-Plan::Plan(const Problem& problem, Direction direction, int item_size)
+Plan::Plan(const Problem& problem, Direction direction, int item_size, bool only_cycles)
     : transposed(direction == Direction::kInput),
       window(merge_pointwise_axes(problem.window)),
-      source(data_layout(problem, window, &WindowAxis::in, problem.in_channels)),
-      target(data_layout(problem, window, &WindowAxis::out, problem.out_channels)),
+      source(problem, window, &WindowAxis::in, problem.in_channels),
+      target(problem, window, &WindowAxis::out, problem.out_channels),
       groups(problem.groups),
       source_channels(problem.in_channels),
       target_channels(problem.out_channels),
@@ -112,6 +97,7 @@ Plan::Plan(const Problem& problem, Direction direction, int item_size)
     axes[d].pitch = std::gcd(axes[d].source_step, axis.kernel == 1 ? 0 : axis.dilation);
   }
   choose_lanes(problem);
+  if (only_cycles) return;
   threads = threads_for(cycles);
   choose_panels();
   plan_axes();
@@ -167,18 +153,24 @@ void Plan::choose_lanes(const Problem& problem) {
     }
   }
 
+  // Channels last, a task that takes a part of each position's channels cannot stream them.
+  if (problem.channels_last && lanes == Lanes::kGroups && groups > width) {
+    cycles += samples * ceil_div(groups, width) *
+              (sources * source_channels + targets * target_channels) * kMemoryCycles / 2;
+  }
+
   cell = lanes == Lanes::kChannels ? 1 : width;
   group_blocks = lanes == Lanes::kGroups ? ceil_div(groups, width) : groups;
   whole_ = target.size;
-  if (lanes == Lanes::kGroups) source.lane = source.group, target.lane = target.group;
+  if (lanes == Lanes::kGroups) source_lane = source.group, target_lane = target.group;
   if (lanes == Lanes::kSamples) {
-    source.lane = source.strides[0], target.lane = target.strides[0];
+    source_lane = source.strides[0], target_lane = target.strides[0];
     whole_[0] = ceil_div(problem.batch, width);
   }
   if (lanes == Lanes::kBands) {
     const AxisPlan& axis = axes[band_axis - 1];
-    source.lane = band / axis.target_step * axis.source_step * source.strides[band_axis];
-    target.lane = band * target.strides[band_axis];
+    source_lane = band / axis.target_step * axis.source_step * source.strides[band_axis];
+    target_lane = band * target.strides[band_axis];
     whole_[band_axis] = band;
     last_band_ = (target.size[band_axis] - 1) % band + 1;
   }
@@ -259,13 +251,14 @@ void Plan::choose_tiles() {
   // Panels are shared out first; tiles shrink only if that leaves threads without work.
   const double pieces = weights || threads == 1 ? 1 : 4.0 * threads / group_blocks / panels;
   const double least = lanes == Lanes::kChannels ? kLeastPositions * phases : 16;
+  const double room = std::max(kCacheShare * cache_bytes(), kLeastTileBytes);
   Extent most = whole_;
   if (lanes == Lanes::kSamples) most[0] = 1;
   tile_size = choose_tile(most, halos, [&](const Extent& size) {
     const double staged = elements(staged_extent(size)) * task_channels * cell;
     const double bytes = (staged + elements(size) * target_row) * item_size_;
-    if (elements(size) <= least && bytes <= 8 * kTileBytes) return true;
-    return bytes <= kTileBytes && elements(size) * pieces <= elements(whole_);
+    if (elements(size) <= least && bytes <= 8 * room) return true;
+    return bytes <= room && elements(size) * pieces <= elements(whole_);
   });
   for (int d = 0; d < 4; ++d) counts_[d] = ceil_div(whole_[d], tile_size[d]);
   if (lanes == Lanes::kBands) {

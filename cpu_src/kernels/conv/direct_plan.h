@@ -1,29 +1,19 @@
 // How the direct algorithm divides a convolution: what a vector's lanes stand for, the
 // tiles, and the tables that the microkernel follows.
 //
-// A pass reads a source and fills a target: x and y, or dy and dx for the input gradient.
 // The weight gradient has the forward pass's plan, and reads the target too.
 #pragma once
 
 #include <vector>
 
-#include "common/tiling.h"
+#include "conv/layout.h"
 #include "conv/microkernel.h"
-#include "conv/problem.h"
 
 namespace po::conv {
-
-enum class Direction { kForward, kInput, kWeight };
 
 // Target channels fill a vector best when there are many. Otherwise each lane is a
 // convolution of its own: another group, another sample, or another band of one image.
 enum class Lanes { kChannels, kGroups, kSamples, kBands };
-
-// Strides of a source or target array, in elements.
-struct DataLayout {
-  Extent size, strides;
-  i64 group, channel, lane;
-};
 
 // Targets on one axis that use the same taps: target + m * target_step, for m in
 // `members`, reads source + m * source_step + each tap's offset.
@@ -65,7 +55,8 @@ struct Staged {
 class Plan {
  public:
   // The thread count may change the tiles, but never the order of any sum.
-  Plan(const Problem& problem, Direction direction, int item_size);
+  // With `only_cycles`, planning stops once the cost is known.
+  Plan(const Problem& problem, Direction direction, int item_size, bool only_cycles = false);
 
   i64 tile_count() const { return counts_[0] * counts_[1] * counts_[2] * counts_[3]; }
   Tile tile(i64 index) const;
@@ -77,6 +68,7 @@ class Plan {
   bool transposed;
   Window window;
   DataLayout source, target;
+  i64 source_lane = 0, target_lane = 0;  // Their strides from one lane to the next.
   i64 groups, source_channels, target_channels, taps;
 
   Lanes lanes;

@@ -29,10 +29,7 @@ void multiply_tiles(const Product<T>& product, const Offsets* rows, i64 tiles) {
       }
       PO_UNROLL for (int m = 0; m < M; ++m) {
         Vec<T> value = kind == Vectors::kB ? splat(a[m][offset]) : load(a[m] + offset);
-#ifdef __AVX2__
-        // One load for the row, not one folded into each product.
-        if constexpr (N > 1) asm("" : "+v"(value));
-#endif
+        if constexpr (N > 1) keep_in_register(value);
         PO_UNROLL for (int n = 0; n < N; ++n) sums[m][n] += value * b[n];
       }
     } while (++step != end);

@@ -6,7 +6,7 @@
 // tables swapped it is the weight gradient. A is never expanded into a matrix.
 #pragma once
 
-#include "common/simd.h"
+#include "common/matmul.h"
 
 namespace po::conv {
 
@@ -16,17 +16,6 @@ struct Offsets {
 
 // Which operands hold a vector per element; the other's scalars are broadcast.
 enum class Vectors { kA, kB, kBoth };
-
-// kTileRows[n - 1] rows of n vectors fill the vector registers, or, at 10 rows, the
-// general ones that point to the rows.
-#if defined(__AVX512F__) || defined(__aarch64__)
-inline constexpr int kTileRows[] = {10, 10, 8, 6};
-#elif defined(__AVX2__)
-inline constexpr int kTileRows[] = {10, 6, 4};
-#else
-inline constexpr int kTileRows[] = {10, 5};
-#endif
-inline constexpr int kTileVectors = sizeof kTileRows / sizeof *kTileRows;
 
 template <class T>
 struct Product {

@@ -1,9 +1,24 @@
-// A validated convolution, and the interface that an algorithm for it offers.
+// A validated convolution.
 #pragma once
 
+#include "common/activation.h"
 #include "common/window.h"
 
 namespace po::conv {
+
+// In the order of METHODS in ops/conv.py. The first two are what users ask for, and kPlain allows
+// the algorithms before kPolyphase. Tests ask for the others, and get them where they apply.
+enum class Method {
+  kAuto,
+  kPlain,
+  kDirect,
+  kPointwise,
+  kPlanar,
+  kDepthwise,
+  kPolyphase,
+  kWinograd,
+  kFft
+};
 
 // Every array is contiguous. x and y are (batch, groups * channels, *spatial) and w is
 // (groups * out_channels, in_channels, *kernel), or their channels-last forms.
@@ -12,9 +27,12 @@ struct Problem {
   i64 in_channels, out_channels;  // Per group.
   Window window;
   bool flip, channels_last;
+  Method method;
+  Activation activation;
 };
 
-// The integers after the window's: groups and flip. For a transposed convolution, `data` is y.
+// The integers after the window's: groups, flip, the method and the activation. For a transposed
+// convolution, `data` is y.
 inline Problem problem_of(const WindowOptions& options, const Shape& data, const Shape& w,
                           bool transposed) {
   const bool last = options.channels_last;
@@ -25,19 +43,15 @@ inline Problem problem_of(const WindowOptions& options, const Shape& data, const
   const Window window =
       transposed ? options.slide_back(data, kernel) : options.slide(data, kernel, false);
   const i64 in_channels = w[last ? rank : 1], out_channels = w[last ? rank + 1 : 0] / groups;
-  return {data[0], groups, in_channels, out_channels, window, options.extra[1] != 0, last};
+  return {data[0],
+          groups,
+          in_channels,
+          out_channels,
+          window,
+          options.extra[1] != 0,
+          last,
+          static_cast<Method>(options.extra[2]),
+          static_cast<Activation>(options.extra[3])};
 }
-
-// No size is zero. A bias may be null.
-template <class T>
-struct Algorithm {
-  void (*forward)(const Problem&, const T* x, const T* w, const T* bias, T* y);
-  // With a bias over x's channels, this is the transposed convolution.
-  void (*backward_input)(const Problem&, const T* dy, const T* w, const T* bias, T* dx);
-  void (*backward_weight)(const Problem&, const T* x, const T* dy, T* dw);
-};
-
-template <class T>
-Algorithm<T> direct();
 
 }  // namespace po::conv

@@ -1,0 +1,37 @@
+#include "conv/algorithm.h"
+
+namespace po::conv {
+namespace {
+
+// Below this, nothing can repay the time that it takes to weigh it.
+constexpr double kLeastCyclesToChoose = 15e3;
+
+}  // namespace
+
+template <class T>
+Choice<T> choose(const Problem& problem, Direction direction) {
+  const auto weigh = [&](Method method, const Algorithm<T>& algorithm) {
+    return Choice<T>{method, algorithm, algorithm.cycles(problem, direction)};
+  };
+  Choice<T> best = weigh(Method::kDirect, direct<T>());
+  const bool free = problem.method == Method::kAuto || problem.method == Method::kPlain;
+  if (free && best.cycles < kLeastCyclesToChoose) return best;
+  const std::pair<Method, Algorithm<T>> others[] = {
+      {Method::kPointwise, pointwise<T>()}, {Method::kPlanar, planar<T>()},
+      {Method::kDepthwise, depthwise<T>()}, {Method::kPolyphase, polyphase<T>()},
+      {Method::kWinograd, winograd<T>()},   {Method::kFft, fft<T>()}};
+  for (const auto& [method, algorithm] : others) {
+    // Polyphase pads the filter with zeros, which would spread a NaN.
+    const bool allowed = problem.method == Method::kAuto ||
+                         (free ? method < Method::kPolyphase : method == problem.method);
+    if (!allowed) continue;
+    const Choice<T> other = weigh(method, algorithm);
+    if (other.cycles < (free ? best.cycles : kUnsuitable)) best = other;
+  }
+  return best;
+}
+
+template Choice<float> choose(const Problem&, Direction);
+template Choice<double> choose(const Problem&, Direction);
+
+}  // namespace po::conv

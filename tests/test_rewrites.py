@@ -1,0 +1,127 @@
+"""The rewrites that speed up a network, each against the graph without it."""
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pytensor_ops as po
+from pytensor_ops.ops.matmul import MatMul
+from tests import strategies as some
+from tests.backends import PERFORM, QUICK, REWRITTEN, TOLERANCE, assert_close, native_ops, symbols
+from tests.ops.test_conv_algorithms import CHOSEN, FORCED, operands, using
+
+
+def compare(build, values, mode=REWRITTEN):
+    """The output and its gradients agree. Returns the rewritten graph's native Ops, by name."""
+    inputs = [pt.tensor(dtype=v.dtype.name, shape=v.shape) for v in values]
+    y = build(*inputs)
+    outputs = [y, *pytensor.grad(None, inputs, known_grads={y: y + 1})]
+    rewritten, plain = (pytensor.function(inputs, outputs, mode=m) for m in (mode, QUICK))
+    for result, expected in zip(rewritten(*values), plain(*values), strict=True):
+        assert result.dtype == expected.dtype
+        assert_close(result, expected, TOLERANCE[values[0].dtype.name])
+    return {type(op).__name__: op for op in native_ops(rewritten)}
+
+
+@pytest.mark.parametrize("name", [*FORCED, "winograd", "polyphase", "fft", "direct"])
+@pytest.mark.parametrize("activation", [po.relu, po.relu6])
+def test_each_algorithm_takes_an_activation(name, activation):
+    cases = CHOSEN | FORCED | {"direct": ("implicit_gemm", (2, 5, 9, 8), (7, 5, 3, 3), {})}
+    algorithm, x, w, options = cases[name]
+    values = operands(x, w, "float64", options.get("channels_last", False))
+    ops = compare(lambda *inputs: activation(using(algorithm, **options)(*inputs)), values)
+    assert "Relu" not in ops and ops["Conv"].activation == activation.__name__
+
+
+@pytest.mark.parametrize("channels", [0, 3])
+def test_a_folded_activation_passes_nan(channels):
+    x, w, bias = operands((2, channels, 5), (4, channels, 2), "float32")
+    bias[1] = np.nan
+    assert compare(lambda *inputs: po.relu(po.conv1d(*inputs)), [x, w, bias])["Conv"].activation
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_an_added_bias_is_folded(last):
+    def layer(x, w, bias):
+        return po.relu((bias if last else bias[:, None]) + po.conv1d(x, w, channels_last=last))
+
+    assert compare(layer, operands((2, 3, 9), (4, 3, 2), "float32", last))["Conv"].activation
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda y, b: po.relu(y + b),
+        lambda y, b: po.relu(y + b[:1, None]),
+        lambda y, b: po.relu(y + b[:, None].astype("float64")),
+        lambda y, b: po.relu(y) * b + y,
+    ],
+    ids=["along positions", "one value", "wider type", "used twice"],
+)
+def test_what_cannot_be_folded_is_not(layer):
+    values = operands((2, 3, 5), (4, 3, 2), "float32")
+    assert not compare(lambda x, w, b: layer(po.conv1d(x, w), b), values)["Conv"].activation
+
+
+@pytest.mark.parametrize("activation", [po.relu, po.relu6])
+def test_the_gradient_is_rectified_before_it_is_unpooled(activation, rng):
+    def block(x):
+        return po.max_pool2d(activation(x), 3, stride=2, padding=1)
+
+    # Whole numbers give ties, and values at the corners.
+    x = rng.integers(-9, 9, (2, 3, 9, 8)).astype("float32")
+    x[0, 0, 2, 3] = np.nan
+    order = list(compare(block, [x]))
+    assert order.index("ReluGrad") < order.index("MaxPoolGrad")
+
+
+def small_network(x, w, bias, dense):
+    return po.max_pool2d(po.relu(po.conv2d(x, w, bias)), 2).reshape((2, 24)) @ dense
+
+
+@pytest.mark.filterwarnings("ignore:.*np.dot.. is faster on contiguous")
+def test_a_network_on_each_linker(linker, rng):
+    values = [*operands((2, 3, 6, 8), (4, 3, 3, 3), "float64"), rng.standard_normal((24, 5))]
+    ops = compare(small_network, values, linker.mode)
+    on_cpu = linker.device == "cpu"
+    assert ("MatMul" in ops) == (ops["Conv"].activation == "relu") == on_cpu
+
+
+def test_other_products_stay_with_pytensor(rng):
+    a, b = rng.standard_normal((2, 3, 3))
+    assert "MatMul" in compare(lambda a, b: po.softmax(a @ b), [a, b])
+    assert not compare(pt.dot, [a, b])
+    assert "MatMul" not in compare(
+        lambda a, b: po.softmax(a @ b), [a, b], REWRITTEN.excluding("po_accelerate")
+    )
+    inputs = symbols([a, b[0]])
+    assert (
+        len(native_ops(pytensor.function(inputs, po.softmax(pt.dot(*inputs)), mode=REWRITTEN))) == 1
+    )
+
+
+@given(
+    st.data(), some.per_axis(st.integers(0, 9) | st.integers(1, 300) | st.just(128), 3), some.dtypes
+)
+def test_random_products(data, sizes, dtype):
+    whole = [max(size, 1) for size in sizes]
+    a, b = (
+        data.draw(some.arrays(whole[i : i + 2], dtype))[: sizes[i], : sizes[i + 1]] for i in (0, 1)
+    )
+
+    def reference(a, b):
+        a, b = a.astype(float), b.astype(float)
+        return a @ b, lambda dy: [dy @ b.T, a.T @ dy]
+
+    PERFORM.check(MatMul(function="dot"), reference, a, b, least_scale=1)
+
+
+def test_a_long_product_and_a_mismatch(rng):
+    a, b = rng.standard_normal((2, 30000, 9))
+    for c in PERFORM.run(MatMul(function="dot"), a.T, b):
+        assert_close(c, a.T @ b, 1e-12)
+    message = "dot: shapes (30000, 9) and (30000, 9) are not aligned"
+    PERFORM.check_error(MatMul(function="dot"), [a.T, b], [a, b], message)
