@@ -77,6 +77,20 @@ def test_freed_outputs_are_reused_and_can_be_released():
     assert x.nbytes <= po.release_memory() < 2 * x.nbytes
 
 
+def test_smaller_outputs_share_a_freed_block_and_give_it_back(rng):
+    [x] = symbols([large := rng.standard_normal((16, 8, 4096))])
+    function = Backend("numba").function([x], po.relu(x))
+    po.release_memory()
+    start = function(large).ctypes.data
+    for order in ([0, 1, 2], [2, 0, 1], [1, 2, 0]):
+        parts = {i: function(large[4 * i : 4 * i + 4]) for i in range(3)}
+        for i in order:
+            assert start <= parts[i].ctypes.data < start + large.nbytes
+            assert (parts.pop(i) == large[4 * i : 4 * i + 4].clip(0)).all()
+        assert function(large).ctypes.data == start
+    assert po.release_memory() == large.nbytes
+
+
 def test_report_and_settings():
     output = python("-m", "pytensor_ops", PYTENSOR_OPS_ISA="baseline", OMP_NUM_THREADS="3")
     report = {k: v.strip() for k, v in (line.split(":", 1) for line in output.splitlines())}

@@ -1,6 +1,7 @@
 // Faulting in a fresh page costs more than most kernels spend on its contents, and
 // malloc hands large blocks back to the system at once. So freed blocks wait here
-// for the next call, which in a training loop asks for the same sizes.
+// for the next call, which in a training loop asks for the same sizes. Blocks are split and
+// joined again, so that layers of different sizes can use the same pages in turn.
 #include "core/memory.h"
 
 #include <pthread.h>
@@ -18,51 +19,85 @@ namespace {
 constexpr i64 kSmallestKept = 32 << 10;
 constexpr i64 kHugePage = 2 << 20;
 // Bounds the search for a fitting block.
-constexpr int kMostBlocks = 256;
+constexpr int kMostSearched = 256;
+// A block is split for no request that is this much smaller, which would pin it for little.
+constexpr i64 kMostSplit = 8;
 
 struct alignas(kCacheLine) Block {
   i64 capacity;  // The data follows this header.
+  // Its neighbours in one allocation of the system's, and while it is idle, in the pool's list.
+  Block *before = nullptr, *after = nullptr, *older = nullptr, *newer = nullptr;
+  bool idle = false;
 };
 
 // Has no destructor, because arrays are still freed while the interpreter exits.
 struct Pool {
   pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  Block* idle[kMostBlocks];  // Oldest first.
-  int count = 0;
+  Block *oldest = nullptr, *newest = nullptr;
   i64 idle_bytes = 0, live_bytes = 0, peak_bytes = 0;
   i64 limit = sysconf(_SC_PHYS_PAGES) / 8 * sysconf(_SC_PAGESIZE);
 
   void lock() { pthread_mutex_lock(&mutex); }
   void unlock() { pthread_mutex_unlock(&mutex); }
 
-  Block* remove(int index) {
-    Block* block = idle[index];
-    std::copy(idle + index + 1, idle + count--, idle + index);
+  void insert(Block* block) {
+    block->idle = true, block->older = newest, block->newer = nullptr;
+    (newest ? newest->newer : oldest) = block;
+    newest = block;
+    idle_bytes += block->capacity;
+  }
+
+  Block* remove(Block* block) {
+    (block->older ? block->older->newer : oldest) = block->newer;
+    (block->newer ? block->newer->older : newest) = block->older;
+    block->idle = false;
     idle_bytes -= block->capacity;
     return block;
   }
 
-  void trim(i64 bytes) {
-    while (idle_bytes > bytes) std::free(remove(0));
+  // Only a whole allocation can go back. Returns the bytes freed.
+  i64 trim(i64 bytes) {
+    const i64 had = idle_bytes;
+    for (Block *block = oldest, *next; block && idle_bytes > bytes; block = next) {
+      next = block->newer;
+      if (!block->before && !block->after) std::free(remove(block));
+    }
+    return had - idle_bytes;
   }
 
-  // The tightest block that wastes under a quarter; of equals the newest, as it is warmest.
+  // From the tightest block; of equals the newest, as it is warmest.
   Block* take(i64 bytes) {
-    int best = -1;
-    for (int i = 0; i < count; ++i) {
-      const i64 waste = idle[i]->capacity - bytes;
-      if (waste < 0 || waste > bytes / 4) continue;
-      if (best < 0 || idle[i]->capacity <= idle[best]->capacity) best = i;
+    Block* best = nullptr;
+    int left = kMostSearched;
+    for (Block* block = newest; block && left-- > 0; block = block->older) {
+      if (block->capacity < bytes || block->capacity / kMostSplit > bytes) continue;
+      if (!best || block->capacity < best->capacity) best = block;
     }
-    return best < 0 ? nullptr : remove(best);
+    if (!best) return nullptr;
+    remove(best);
+    const i64 used = (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+    if (const i64 spare = best->capacity - used - i64{sizeof(Block)}; spare >= kSmallestKept) {
+      Block* rest = new (reinterpret_cast<char*>(best + 1) + used) Block{spare, best, best->after};
+      if (rest->after) rest->after->before = rest;
+      best->capacity = used, best->after = rest;
+      insert(rest);
+    }
+    return best;
+  }
+
+  static Block* join(Block* first, Block* second) {
+    first->capacity += sizeof(Block) + second->capacity;
+    first->after = second->after;
+    if (first->after) first->after->before = first;
+    return first;
   }
 
   void keep(Block* block) {
     live_bytes -= block->capacity;
-    if (block->capacity > limit) return std::free(block);
-    if (count == kMostBlocks) std::free(remove(0));
-    idle[count++] = block;
-    idle_bytes += block->capacity;
+    if (block->before && block->before->idle) block = join(remove(block->before), block);
+    if (block->after && block->after->idle) join(block, remove(block->after));
+    if (block->capacity > limit && !block->before && !block->after) return std::free(block);
+    insert(block);
     // A loop needs different sizes at different moments, so more than its peak.
     trim(std::min(limit, 2 * peak_bytes));
   }
@@ -118,8 +153,7 @@ PO_EXPORT void po_free(void* data) {
 // Frees the idle blocks and returns their size.
 PO_EXPORT i64 po_release_memory() {
   std::lock_guard guard(pool);
-  const i64 released = pool.idle_bytes;
-  pool.trim(0);
+  const i64 released = pool.trim(0);
   pool.peak_bytes = pool.live_bytes;
   return released;
 }

@@ -1,15 +1,15 @@
 #include "conv/algorithm.h"
 
+#include "conv/remembered.h"
+
 namespace po::conv {
 namespace {
 
-// Below this, nothing can repay the time that it takes to weigh it.
+// Below this, no other algorithm can repay its setting up.
 constexpr double kLeastCyclesToChoose = 15e3;
 
-}  // namespace
-
 template <class T>
-Choice<T> choose(const Problem& problem, Direction direction) {
+Choice<T> cheapest(const Problem& problem, Direction direction) {
   const auto weigh = [&](Method method, const Algorithm<T>& algorithm) {
     return Choice<T>{method, algorithm, algorithm.cycles(problem, direction)};
   };
@@ -29,6 +29,13 @@ Choice<T> choose(const Problem& problem, Direction direction) {
     if (other.cycles < (free ? best.cycles : kUnsuitable)) best = other;
   }
   return best;
+}
+
+}  // namespace
+
+template <class T>
+Choice<T> choose(const Problem& problem, Direction direction) {
+  return remembered(problem, direction, [&] { return cheapest<T>(problem, direction); });
 }
 
 template Choice<float> choose(const Problem&, Direction);

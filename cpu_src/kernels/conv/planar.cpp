@@ -39,7 +39,7 @@ class Planes : Correlation {
     const double rows =
         direction_ == Direction::kWeight ? target.size[2] : round_up(target.size[2], kRows);
     // A load that straddles two cache lines, as most do, costs two.
-    const double per_tap = (0.45 + 0.75 / std::min<i64>(kernel[2], kChunk)) *
+    const double per_tap = (0.55 + 0.75 / std::min<i64>(kernel[2], kChunk)) *
                            (direction_ == Direction::kWeight ? 1.2 : 1);
     const double copies = source_channels * (target.size[2] + kernel[2]) *
                           (kCopyCycles + 8.0 / ceil_div(target.size[3], lanes));

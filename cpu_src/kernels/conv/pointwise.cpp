@@ -117,9 +117,11 @@ Gemm<T> gradient(const Problem& problem, const T* x, const T* dy, T* dw) {
 template <class T>
 double cycles(const Problem& problem, Direction direction) {
   if (!is_pointwise(problem.window)) return kUnsuitable;
+  // The other algorithms wait for the memory while they copy, and this one fetches ahead.
+  constexpr double kOverlap = 0.8;
   if (direction == Direction::kWeight)
-    return gradient<T>(problem, nullptr, nullptr, nullptr).cycles();
-  return layer<T>(problem, direction, nullptr, nullptr, nullptr, nullptr).cycles();
+    return kOverlap * gradient<T>(problem, nullptr, nullptr, nullptr).cycles();
+  return kOverlap * layer<T>(problem, direction, nullptr, nullptr, nullptr, nullptr).cycles();
 }
 
 template <class T, Direction direction>

@@ -7,6 +7,7 @@
 #include "common/matmul.h"
 #include "common/operation.h"
 #include "common/shares.h"
+#include "conv/remembered.h"
 #include "conv/winograd/spectra.h"
 #include "core/processor.h"
 
@@ -14,6 +15,11 @@ namespace po::conv {
 namespace {
 
 using namespace winograd_parts;
+
+template <class T>
+Plan plan_for(const Problem& problem, Direction direction) {
+  return remembered(problem, direction, [&] { return Plan(problem, direction, sizeof(T)); });
+}
 
 // Spectra of one size, by (block or source slab, group, slab).
 template <class T>
@@ -78,7 +84,7 @@ struct Workspace {
 
 template <class T, Direction direction>
 void correlate(const Problem& problem, const T* source, const T* w, const T* bias, T* target) {
-  Plan plan(problem, direction, sizeof(T));
+  Plan plan = plan_for<T>(problem, direction);
   plan.spread();
   const Slabs &sources = plan.sources, &targets = plan.targets;
   const int threads = threads_for(plan.cycles);
@@ -150,7 +156,7 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
 // A task sums the spectrum of a pair of slabs over its share of the blocks.
 template <class T>
 void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
-  Plan plan(problem, Direction::kWeight, sizeof(T));
+  Plan plan = plan_for<T>(problem, Direction::kWeight);
   plan.spread();
   const Slabs &sources = plan.sources, &targets = plan.targets;
   const int threads = threads_for(plan.cycles);
@@ -208,7 +214,7 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
 template <class T>
 Algorithm<T> winograd() {
   return {[](const Problem& problem, Direction direction) {
-            return Plan(problem, direction, sizeof(T)).cycles;
+            return plan_for<T>(problem, direction).cycles;
           },
           correlate<T, Direction::kForward>, correlate<T, Direction::kInput>, backward_weight<T>};
 }

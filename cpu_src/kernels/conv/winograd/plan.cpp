@@ -12,7 +12,7 @@ namespace {
 // These keep the relative error near half of the documented 2e-5 and 1e-12.
 constexpr double kMostAmplification32 = 50, kMostAmplification64 = 400;
 // Shared spectra, and the transformed weights, are each kept below this.
-double most_bytes() { return forced().cache_bytes ? 8.0 * cache_bytes() : 32 << 20; }
+double most_bytes() { return forced().cache_bytes ? 8.0 * cache_bytes() : 24 << 20; }
 // A block's tiles reuse the weights. It has more than the least if the cache holds them, and more
 // again where each block pays for transforming the weights.
 constexpr double kLeastRows = 32, kMostRows = 96, kSharedRows = 72;
@@ -128,10 +128,17 @@ double Plan::estimate() const {
 
   const double axes = (n[1] > 1) + (n[2] > 1) + (n[3] > 1);
   const double per_point = 3 + axes * (0.7 + std::max({n[1], n[2], n[3]}) / 6.0);
+  // What a task keeps spills from the cache if even the least block is too large.
+  const double held = shared ? (for_weights ? 0 : targets.width)
+                             : targets.width + sources.width * (for_weights ? 1 : sources.count);
+  const double bytes =
+      points * item_size_ *
+      (block_rows() * held + (for_weights || shared) * sources.width * targets.width);
+  const double spill = std::clamp(bytes / cache_bytes() - 1, 0.0, 1.0) * kMemoryCycles / 2;
   const auto data = [&](const DataLayout& layout, double vectors, double times, bool kept) {
-    return vectors *
-           (times * (all * per_point + elements(layout.size) * groups * kTransposeCycles) +
-            kept * all * kMemoryCycles * 1.5);
+    return vectors * (times * (all * (per_point + spill) +
+                               elements(layout.size) * groups * kTransposeCycles) +
+                      kept * all * kMemoryCycles * 1.5);
   };
   const bool again = for_weights && !shared;
   total += kCyclesPerBlock * groups * blocks * (again ? sources.count * targets.count : 1);
