@@ -51,9 +51,15 @@ def labelled(loss, xp):
     return of_logits
 
 
+def magnified(x):
+    """Or the gradients would be so small that the tests of higher ones would see only rounding."""
+    y, pullback = softmax(x, axis=1)
+    return 8 * y, lambda dy: pullback(8 * dy)
+
+
 sparse_loss = labelled(po.sparse_softmax_cross_entropy, pt)
 FAMILIES = [
-    family("softmax", po.softmax, softmax, (2, 5, 3), axis=1, adjust=lambda v, _: [3 * v[0]]),
+    family("softmax", lambda x: 8 * po.softmax(x, axis=1), magnified, (2, 5, 3)),
     family("log_softmax", po.log_softmax, log_softmax, (2, 3, 4)),
     family("loss", po.softmax_cross_entropy, cross_entropy, *[(2, 4, 3)] * 2, per_sample=2, axis=1),
     family("sparse_loss", sparse_loss, labelled(sparse_cross_entropy, np), (2, 4, 3)),
