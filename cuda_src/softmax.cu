@@ -116,7 +116,8 @@ constexpr i64 kElementsAlong = 4, kElementsAcross = 64;
 const Launcher launcher("softmax", [](Session& session, const po_call& call) {
   const auto formula = static_cast<softmax::Formula>(call.integers[0]);
   const po_tensor& x = call.inputs[0];
-  const auto [outer, classes, inner] = ChannelView::around(x, x.ndim + call.integers[1]);
+  const ChannelView view = ChannelView::around(x, x.ndim + call.integers[1]);
+  const i64 outer = view.outer, classes = view.channels, inner = view.inner;
   int team = 1;
   while (team < kThreads && team * (inner == 1 ? kElementsAlong : kElementsAcross) < classes) {
     team *= 2;

@@ -43,6 +43,16 @@ def using_isa(name):
         library.use_isa(before)
 
 
+@contextmanager
+def forcing(cache=0, size=0, shared=False):
+    """The fields of Forced in core/processor.h."""
+    library.core.po_force(cache, size, shared)
+    try:
+        yield
+    finally:
+        library.core.po_force(0, 0, False)
+
+
 def native_ops(function):
     return [node.op for node in function.maker.fgraph.toposort() if isinstance(node.op, NativeOp)]
 

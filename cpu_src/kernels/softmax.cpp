@@ -7,6 +7,7 @@
 
 #include "common/operation.h"
 #include "common/vector_math.h"
+#include "core/processor.h"
 
 namespace po::softmax {
 namespace {
@@ -89,8 +90,7 @@ struct Along : Math<T> {
     for (i64 begin = 0; begin < whole; begin += kStretch * kLanes<T>) {
       V part{};
       for (i64 i = begin; i < std::min(begin + kStretch * kLanes<T>, whole); i += kLanes<T>) {
-        // The next row, which the memory would otherwise deliver only once this one is done.
-        __builtin_prefetch(arrays.first + size + i, 0, 2);
+        fetch_next(arrays.first, i), fetch_next(arrays.second ? arrays.second : arrays.first, i);
         part += f(At<Whole>{i, {}});
       }
       total += part;
@@ -109,6 +109,9 @@ struct Along : Math<T> {
     if (i + kLanes<T> <= size) even = greater_of(f(At<Whole>{i, {}}), even);
     return across_lanes<T>(greater_of(even, odd), [](V a, V b) { return greater_of(a, b); });
   }
+
+  // The next row, which the memory would otherwise deliver only once this one is done.
+  PO_INLINE void fetch_next(const T* row, i64 i) const { __builtin_prefetch(row + size + i, 0, 2); }
 
   // f of the partial vector at the end, with `neutral` in the lanes beyond.
   template <class F>
@@ -184,7 +187,7 @@ class Pass {
         result_(output_data<T>(call, 0)) {}
 
   void run() const {
-    const auto [outer, classes, inner] = view_;
+    const i64 outer = view_.outer, classes = view_.channels, inner = view_.inner;
     if (classes == 0) return void(std::fill_n(result_, outer * inner, 0));
     const bool long_rows = classes >= kLeastVectorsAlong * kLanes<T> && inner < kLanes<T>;
     const bool along = long_rows || classes > kMostClassesAcross;
@@ -198,12 +201,22 @@ class Pass {
     // An odd number of vectors, to spread the classes over the cache's sets.
     const i64 pitch = along ? rows : (rows / unit | 1) * unit;
     const bool staged = !along || inner > 1;
+    // An output that no cache would keep is made a row at a time, and written past them.
+    const double row_bytes = classes * sizeof(T);
+    const bool streamed = !gives_loss(formula_) && outer * row_bytes > 20 * cache_bytes() &&
+                          row_bytes >= 1024 && row_bytes <= cache_bytes() / 4;
     const int threads = threads_for(1.0 * outer * classes * inner);
     PerThread<Buffer<T>> workspaces(threads);
     parallel_for(ceil_div(outer, height) * columns, threads, [&](i64 task, int thread) {
       const Range some = piece(task / columns, height, outer);
       if (!staged) {
-        for (i64 o = some.begin; o < some.end; ++o) run_along(in_memory(o * classes), o);
+        T* const row = streamed ? workspaces.get(thread, classes).get() : nullptr;
+        for (i64 o = some.begin; o < some.end; ++o) {
+          Arrays<T> arrays = in_memory(o * classes);
+          if (row) arrays.result = row;
+          run_along(arrays, o);
+          if (row) copy_past_cache(result_ + o * classes, row, classes);
+        }
         return;
       }
       T* workspace = workspaces.get(thread, (2 * classes + 1) * pitch).get();

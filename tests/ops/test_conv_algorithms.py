@@ -1,6 +1,5 @@
 """Each CPU algorithm, forced in turn. test_conv.py has what "auto" chooses."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -16,19 +15,9 @@ from pytensor_ops._native import library
 from pytensor_ops.ops.conv import METHODS, chosen_algorithms
 from tests import reference
 from tests import strategies as some
-from tests.backends import PERFORM, TOLERANCE, assert_close, using_isa
+from tests.backends import PERFORM, TOLERANCE, assert_close, forcing, using_isa
 
 ALGORITHMS = METHODS[2:]
-
-
-@contextmanager
-def forcing(cache=0, size=0, shared=False):
-    """The fields of Forced in core/processor.h."""
-    library.core.po_force(cache, size, shared)
-    try:
-        yield
-    finally:
-        library.core.po_force(0, 0, False)
 
 
 def using(algorithm, function="conv", **options):

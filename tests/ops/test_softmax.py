@@ -10,7 +10,7 @@ from scipy import special
 
 import pytensor_ops as po
 from tests import strategies as some
-from tests.backends import QUICK, REWRITTEN, assert_close, native_ops, symbols
+from tests.backends import PERFORM, QUICK, REWRITTEN, assert_close, forcing, native_ops, symbols
 from tests.family import family
 
 INF, NAN = np.inf, np.nan
@@ -107,6 +107,11 @@ def test_random(device, data, sizes, dtype):
 def test_several_tiles_and_long_sums(device, dtype, rng, shape):
     x, targets = rng.random((2, *shape), dtype=dtype)
     check_all(device.once(), x, targets, 1)
+
+
+def test_an_output_larger_than_the_caches(dtype, rng):
+    with forcing(cache=1 << 14):
+        check_all(PERFORM, *rng.random((2, 300, 501), dtype=dtype), 1)
 
 
 def test_small_probabilities_keep_their_digits(device, dtype):

@@ -2,6 +2,7 @@
 // of GCC and Clang. Intrinsics appear only where those have no equivalent.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -132,10 +133,15 @@ PO_INLINE void for_each_vector(i64 length, const Body& body) {
   if (offset < length) body(offset, static_cast<int>(length - offset));
 }
 
-// Copies whole, aligned vectors without reading the lines that they replace.
+// Copies without reading the cache lines that it replaces whole.
 template <class T>
 void copy_past_cache(T* to, const T* from, i64 size) {
-  for (i64 i = 0; i < size; i += kLanes<T>) {
+  const i64 head =
+      std::min<i64>(size, -reinterpret_cast<std::uintptr_t>(to) % kCacheLine / sizeof(T));
+  const i64 end = size - (size - head) % (kCacheLine / sizeof(T));
+  std::copy(from, from + head, to);
+  std::copy(from + end, from + size, to + end);
+  for (i64 i = head; i < end; i += kLanes<T>) {
 #if defined(__AVX512F__)
     _mm512_stream_si512(reinterpret_cast<__m512i*>(to + i), bit_cast<__m512i>(load(from + i)));
 #elif defined(__AVX2__)
