@@ -13,7 +13,7 @@ struct SoftmaxRows {
   PO_KERNEL(softmax, softmax_rows);
   const T *first, *second, *upstream;
   const i64* labels;
-  T* result;
+  T *result, *loss;
   i64 rows, classes;
   Divisor<i64> inner;
   int team;  // A power of two.
@@ -48,7 +48,7 @@ struct TeamRow {
   PO_DEVICE T at_label() const { return valid() ? first(label) : not_a_number<T>(); }
   PO_DEVICE T upstream() const { return real ? a.upstream[row] : 0; }
   PO_DEVICE void write_loss(T value) const {
-    if (real && member == 0) a.result[row] = value;
+    if (real && member == 0) a.loss[row] = value;
   }
   static PO_DEVICE T exp(T x) { return ::exp(x); }
   static PO_DEVICE T log(T x) { return ::log(x); }
@@ -124,11 +124,13 @@ const Launcher launcher("softmax", [](Session& session, const po_call& call) {
   }
   with_float_type(x, [&](auto zero) {
     using T = decltype(zero);
-    launch(session, blocks_for(outer * inner * team),
-           SoftmaxRows<T>{
-               session.input<T>(0), has_second(formula) ? session.input<T>(1) : nullptr,
-               session.input<T>(2), has_labels(formula) ? session.input<i64>(1) : nullptr,
-               session.output<T>(0), outer * inner, classes, divisor<i64>(inner), team, formula});
+    T* const result = session.output<T>(0);
+    T* const loss = call.n_outputs > 1 ? session.output<T>(1) : result;
+    launch(
+        session, blocks_for(outer * inner * team),
+        SoftmaxRows<T>{session.input<T>(0), has_second(formula) ? session.input<T>(1) : nullptr,
+                       session.input<T>(2), has_labels(formula) ? session.input<i64>(1) : nullptr,
+                       result, loss, outer * inner, classes, divisor<i64>(inner), team, formula});
   });
 });
 

@@ -184,7 +184,10 @@ class Pass {
         second_(call, has_second(formula_) ? 1 : call.n_inputs),
         upstream_(call, 2),
         labels_(call, has_labels(formula_) ? 1 : call.n_inputs),
-        result_(output_data<T>(call, 0)) {}
+        result_(output_data<T>(call, 0)),
+        loss_(gives_loss(formula_) ? result_
+              : call.n_outputs > 1 ? output_data<T>(call, 1)
+                                   : nullptr) {}
 
   void run() const {
     const i64 outer = view_.outer, classes = view_.channels, inner = view_.inner;
@@ -236,7 +239,7 @@ class Pass {
                                    view_.channels,
                                    labels_.get() ? labels_.get()[row] : 0,
                                    upstream_.get() ? upstream_.get() + row : nullptr,
-                                   result_ + row});
+                                   loss_ ? loss_ + row : nullptr});
   }
 
   void run_tile(Range outer, Range inner, bool along, i64 pitch, T* workspace) const {
@@ -278,7 +281,7 @@ class Pass {
       }
       const Arrays<T> arrays{first + r, second + r, result + r};
       compute_row(formula_, Across<T>{{}, arrays, classes, pitch, labels, per_row, per_row});
-      if (gives_loss(formula_)) store(result_ + first_row + r, load(per_row), count);
+      if (loss_) store(loss_ + first_row + r, load(per_row), count);
     }
     if (whole.result) copy_back(result, whole.result, axes, 3);
   }
@@ -287,7 +290,7 @@ class Pass {
   const ChannelView view_;
   const Contiguous<T> first_, second_, upstream_;
   const Contiguous<i64> labels_;
-  T* const result_;
+  T *const result_, *const loss_;
 };
 
 void require_labels(const po_tensor& tensor, i64 classes) {
@@ -324,6 +327,7 @@ void infer(const po_call& call) {
   if (call.n_inputs > 2) rows = require_like(call.inputs[2], kUpstream, x.dtype, rows);
   for (int d = 0; d < rows.rank(); ++d) shape[d + (d >= axis)] = rows[d];
   set_output(call, 0, x.dtype, gives_loss(formula) ? rows : shape);
+  if (call.n_outputs > 1) set_output(call, 1, x.dtype, rows);
 }
 
 const Registration kernel("softmax", infer, [](const po_call& call) {

@@ -24,7 +24,8 @@ enum class Formula {
   kLoss,
   kLossGrad,
   kSparseLoss,
-  kSparseLossGrad
+  kSparseLossGrad,
+  kSparseLossGradAndLoss
 };
 
 constexpr bool has_labels(Formula f) { return f >= Formula::kSparseLoss; }
@@ -60,16 +61,20 @@ inline void compute(Formula formula, const Row& row) {
     }));
   }
 
-  V scale = 1 / row.sum([&](auto at) {
+  const bool with_loss = formula == Formula::kSparseLossGradAndLoss;
+  const V picked = with_loss ? row.at_label() - most : V{};
+  const V total = row.sum([&](auto at) {
     const V power = row.exp(shifted(at));
     row.write(at, power);
     return power;
   });
+  V scale = 1 / total;
   if (formula == Formula::kSoftmax) {
     return row.each([&](auto at) { row.write(at, row.written(at) * scale); });
   }
   const V upstream = row.upstream();
-  if (formula == Formula::kSparseLossGrad) {
+  if (with_loss) row.write_loss(row.log(total) - picked);
+  if (has_labels(formula)) {
     return row.each([&](auto at) {
       row.write(at, (row.written(at) * scale - row.if_label(at, V{} + 1)) * upstream);
     });

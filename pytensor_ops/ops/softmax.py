@@ -22,6 +22,7 @@ _FORMULAS = (
     "loss gradient",
     "sparse loss",
     "sparse loss gradient",
+    "sparse loss gradient and loss",
 )
 
 
@@ -127,6 +128,18 @@ class CrossEntropyGrad(LossOp):
             return [d_logits, None, slope]
         mean = self.row_sum(upstream * self.relative(Softmax)(logits))
         return [d_logits, weight * (mean - upstream), slope]
+
+
+class CrossEntropyGradAndLoss(LossOp):
+    """logits, labels, dloss -> CrossEntropyGrad's output and CrossEntropy's, in one pass"""
+
+    formula = "loss gradient and loss"
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result(inputs[0].dtype, inputs[i].ndim) for i in (0, 1)]
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return shapes[:2]
 
 
 def _normalise(cls: type[RowOp], function: str, x: TensorLike, axis: int) -> TensorVariable:

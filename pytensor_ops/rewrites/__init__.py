@@ -5,6 +5,7 @@ from pytensor_ops.rewrites import (  # noqa: F401
     conv,
     cuda_ops,
     in_place,
+    loss,
     matmul,
     softmax,
     unused_outputs,

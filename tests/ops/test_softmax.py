@@ -10,7 +10,16 @@ from scipy import special
 
 import pytensor_ops as po
 from tests import strategies as some
-from tests.backends import PERFORM, QUICK, REWRITTEN, assert_close, forcing, native_ops, symbols
+from tests.backends import (
+    PERFORM,
+    QUICK,
+    REWRITTEN,
+    TOLERANCE,
+    assert_close,
+    forcing,
+    native_ops,
+    symbols,
+)
 from tests.family import family
 
 INF, NAN = np.inf, np.nan
@@ -112,6 +121,24 @@ def test_several_tiles_and_long_sums(device, dtype, rng, shape):
 def test_an_output_larger_than_the_caches(dtype, rng):
     with forcing(cache=1 << 14):
         check_all(PERFORM, *rng.random((2, 300, 501), dtype=dtype), 1)
+
+
+@pytest.mark.parametrize("shape", [(3, 301, 1), (2, 301, 3), (2, 5, 37)])
+@pytest.mark.parametrize(("power", "passes"), [(1, 1), (2, 2)])
+def test_a_loss_and_its_gradient_share_a_pass(device, dtype, rng, shape, power, passes):
+    values = [rng.standard_normal(shape, dtype=dtype), rng.integers(shape[1], size=shape[::2])]
+    inputs = symbols(values)
+    loss = po.sparse_softmax_cross_entropy(*inputs, axis=1)
+    # The gradient of a square needs the loss first.
+    outputs = [loss, pytensor.grad((loss**power).mean(), inputs[0])]
+    mode = REWRITTEN.including(*["cuda_ops"] * (device.device == "cuda"))
+    function = pytensor.function(inputs, outputs, mode=mode)
+    assert len(native_ops(function)) == passes
+    expected, pullback = sparse_cross_entropy(*values, axis=1)
+    [gradient] = pullback(power * expected ** (power - 1) / expected.size)
+    for results in device.calls(function, *values):
+        assert_close(results[0], expected, TOLERANCE[dtype])
+        assert_close(results[1], gradient, TOLERANCE[dtype])
 
 
 def test_small_probabilities_keep_their_digits(device, dtype):
