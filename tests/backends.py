@@ -143,8 +143,11 @@ class Backend:
         assert first_line(ValueError, function, *bad) == message
         np.testing.assert_array_equal(function(*good), before)
 
-    def check(self, build, reference, *values, least_scale=0.0):
-        """The output and every gradient agree with the reference, in value and in type."""
+    def check(self, build, reference, *values, least_scale=0.0, transform=False):
+        """The output and every gradient agree with the reference, in value and in type.
+
+        A `transform`'s errors gather in a few elements of each tile, so its bound is on their norm.
+        """
         dtype = values[0].dtype.name
         expected, pullback = reference(*values)
         upstream = np.random.default_rng(7).standard_normal(expected.shape).astype(dtype)
@@ -153,7 +156,13 @@ class Backend:
             for actual, value in zip(results, wanted, strict=True):
                 assert actual.dtype == dtype
                 scale = max(np.abs(value[np.isfinite(value)]).max(initial=0), least_scale)
-                assert_close(actual, value, TOLERANCE[dtype], scale)
+                assert_close(actual, value, TOLERANCE[dtype] * (4 if transform else 1), scale)
+                if transform:
+                    error, size = (
+                        np.nan_to_num(v, posinf=0, neginf=0) for v in (actual - value, value)
+                    )
+                    norm = max(np.linalg.norm(size), least_scale * value.size**0.5)
+                    assert np.linalg.norm(error) <= TOLERANCE[dtype] * norm
 
 
 PERFORM, CUDA = Backend("perform"), Backend("cuda")

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -54,10 +55,16 @@ def other_graphs(dtype):
     yield graph_of(depthwise, *np.ones((2, 1, 1, 300), dtype))
 
 
-def check(backend, name, x, w, bias=None, **options):
+def check(backend, name, x, w, bias=None, force=None, **options):
     ours, theirs = getattr(po, f"{name}{x.ndim - 2}d"), getattr(reference, name)
     values = (x, w) if bias is None else (x, w, bias)
-    backend.check(partial(ours, **options), partial(theirs, **options), *values, least_scale=1)
+
+    def build(*inputs):
+        node = ours(*inputs, **options).owner
+        return replace(node.op, algorithm=force or node.op.algorithm)(*node.inputs)
+
+    transform = backend.device == "cpu" and not force
+    backend.check(build, partial(theirs, **options), *values, least_scale=1, transform=transform)
 
 
 def normal(rng, dtype, *shapes):
@@ -102,7 +109,9 @@ def test_large_enough_for_each_plan(device, dtype, rng, x, w, options, channels_
     x, w, bias = normal(rng, dtype, x, w, w[0])
     if channels_last:
         x, w = np.moveaxis(x, 1, -1).copy(), np.moveaxis(w, (0, 1), (-1, -2)).copy()
-    check(device.once(), "conv", x, w, bias, channels_last=channels_last, **options)
+    check(
+        device.once(), "conv", x, w, bias, "implicit_gemm", channels_last=channels_last, **options
+    )
 
 
 @st.composite

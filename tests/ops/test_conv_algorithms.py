@@ -17,7 +17,7 @@ from tests import reference
 from tests import strategies as some
 from tests.backends import PERFORM, TOLERANCE, assert_close, forcing, using_isa
 
-ALGORITHMS = METHODS[2:]
+ALGORITHMS, TRANSFORMS = METHODS[2:], ("polyphase", "winograd", "fft")
 
 
 def using(algorithm, function="conv", **options):
@@ -45,7 +45,11 @@ def operands(x, w, dtype, channels_last=False):
 def check(algorithm, values, **options):
     assert applies(algorithm, *values[:2], **options)
     PERFORM.check(
-        using(algorithm, **options), partial(reference.conv, **options), *values, least_scale=1
+        using(algorithm, **options),
+        partial(reference.conv, **options),
+        *values,
+        least_scale=1,
+        transform=algorithm in TRANSFORMS,
     )
 
 
@@ -113,7 +117,10 @@ def test_transposed_with_a_bias(algorithm, x, w, options, dtype):
         values = *operands(x, w, dtype, last)[:2], bias
         build = using(algorithm, "conv_transpose", channels_last=last, **options)
         PERFORM.check(
-            build, partial(reference.conv_transpose, channels_last=last, **options), *values
+            build,
+            partial(reference.conv_transpose, channels_last=last, **options),
+            *values,
+            transform=algorithm in TRANSFORMS,
         )
 
 
