@@ -12,7 +12,7 @@ GPU_VENV ?= .venv-gpu
 REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
-.PHONY: demo test bench gpu-wheels gpu-check lint format clean
+.PHONY: demo test bench bench-drop-in gpu-wheels gpu-check lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.built $(VENV)/.extra-demo
@@ -24,6 +24,10 @@ test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
 # These two variables would slow the peers' BLAS.
 bench: $(VENV)/.built $(VENV)/.extra-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/run.py $(ARGS)
+
+# Needs Python 3.12 or newer, as PyMC does.
+bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/drop_in.py $(ARGS)
 
 # With ONLY="pytensor ...", just those wheels and PyCUDA, for a machine that has the rest.
 gpu-wheels: | $(BIN)/pip
@@ -71,7 +75,9 @@ $(VENV)/.built: $(BUILT_FROM) | $(BIN)/pip
 
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python $(REQUIREMENTS) $* > $@.txt
-	$(BIN)/pip install --quiet --requirement $@.txt
+	@# PyTorch first and apart: its CUDA build pins another NVRTC than the tests do.
+	sed -n '/^torch/p' $@.txt | $(BIN)/pip install --quiet --requirement /dev/stdin pip
+	sed '/^torch/d' $@.txt | $(BIN)/pip install --quiet --requirement /dev/stdin
 	@touch $@
 
 # For the simulated driver, which is of CUDA 13 and runs on Linux.

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "depthwise.h"
+#include "host/layers.h"
 #include "host/window.h"
 #include "sum.h"
 
@@ -155,31 +156,44 @@ void multiply(Session& session, const Problem& p, Direction direction, const Ope
 }
 
 // Inputs 0 and 1 are the source and the other operand. A layer may have a bias after them.
-void convolve(Session& session, const po_call& call, Direction direction, bool is_layer) {
+void run_layer(Session& session, const po_call& call, Direction direction, bool is_layer) {
   const bool transposed = is_layer && direction == Direction::kInput;
   const Shape x = direction == Direction::kInput && !transposed ? call.outputs[0] : call.inputs[0];
   const Shape w = direction == Direction::kWeight ? call.outputs[0] : call.inputs[1];
   const Problem p = conv::problem_of(WindowOptions(call), x, w, transposed);
-  const bool narrow =
-      fits_int(p.window, p.batch * p.groups * std::max(p.in_channels, p.out_channels)) &&
-      w.elements() <= kMostIntElements;
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
-    const Operands<T> arrays{session.input<T>(0), session.input<T>(1),
-                             is_layer ? session.input<T>(2) : nullptr, session.output<T>(0),
-                             Shape(call.outputs[0]).elements()};
-    if (narrow && is_depthwise(p)) return convolve_depthwise(session, p, direction, arrays);
-    narrow ? multiply<int>(session, p, direction, arrays)
-           : multiply<i64>(session, p, direction, arrays);
+    convolve_layer<T>(
+        session, p, direction,
+        {session.input<T>(0), session.input<T>(1), is_layer ? session.input<T>(2) : nullptr,
+         session.output<T>(0), Shape(call.outputs[0]).elements()});
   });
 }
 
 const Launcher launchers[] = {
-    {"conv", [](auto& s, auto& call) { convolve(s, call, Direction::kForward, true); }},
-    {"conv_transpose", [](auto& s, auto& call) { convolve(s, call, Direction::kInput, true); }},
-    {"conv_grad_input", [](auto& s, auto& call) { convolve(s, call, Direction::kInput, false); }},
-    {"conv_grad_weight", [](auto& s, auto& call) { convolve(s, call, Direction::kWeight, false); }},
+    {"conv", [](auto& s, auto& call) { run_layer(s, call, Direction::kForward, true); }},
+    {"conv_transpose", [](auto& s, auto& call) { run_layer(s, call, Direction::kInput, true); }},
+    {"conv_grad_input", [](auto& s, auto& call) { run_layer(s, call, Direction::kInput, false); }},
+    {"conv_grad_weight",
+     [](auto& s, auto& call) { run_layer(s, call, Direction::kWeight, false); }},
 };
 
 }  // namespace
+
+template <class T>
+void convolve_layer(Session& session, const Problem& p, Direction direction,
+                    const Operands<T>& arrays) {
+  const double weights =
+      1.0 * p.groups * p.in_channels * p.out_channels * volume(p.window, &WindowAxis::kernel);
+  const bool narrow =
+      fits_int(p.window, p.batch * p.groups * std::max(p.in_channels, p.out_channels)) &&
+      weights <= kMostIntElements;
+  if (narrow && is_depthwise(p)) return convolve_depthwise(session, p, direction, arrays);
+  narrow ? multiply<int>(session, p, direction, arrays)
+         : multiply<i64>(session, p, direction, arrays);
+}
+
+template void convolve_layer(Session&, const Problem&, Direction, const Operands<float>&);
+template void convolve_layer(Session&, const Problem&, Direction, const Operands<double>&);
+
 }  // namespace po::cuda

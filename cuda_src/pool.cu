@@ -16,7 +16,7 @@ struct Pool {
   Slide<I> slide;
   I outer;
   I threads;  // That the grid would have without its loop.
-  bool count_padding;
+  bool count_padding, summed;
 };
 
 enum class Pooling { kMax, kAverage };
@@ -59,6 +59,7 @@ PO_DEVICE bool beats(T value, T best) {
 template <class T, class I>
 PO_DEVICE T divisor_of(const Pool<T, I>& p, const I (&o)[3]) {
   T count = 1;
+  if (p.summed) return count;
 #pragma unroll
   for (int d = 0; d < 3; ++d) {
     const Axis<I>& axis = p.slide.axes[d];
@@ -267,7 +268,7 @@ class Layer {
     launch(session_, blocks_for(threads),
            Kernel{{session_.input<T>(0), session_.output<T>(0), positions<std::uint8_t>(),
                    positions<i64>(), slide_of<I>(window_, inner_), I(outer_), I(threads),
-                   options_.extra[1] != 0}});
+                   options_.extra[1] == 1, options_.extra[1] == 2}});
   }
 
   Session& session_;

@@ -1,6 +1,6 @@
 """Convolution, pooling, attention cropping, losses and optimisers for PyTensor."""
 
-from pytensor_ops import backends, cuda, optim, rewrites  # noqa: F401
+from pytensor_ops import backends, cuda, optim, rewrites, theano  # noqa: F401
 from pytensor_ops._version import __version__
 from pytensor_ops.ops import _vectorize  # noqa: F401
 from pytensor_ops.ops.activations import relu, relu6, sincos
@@ -65,4 +65,5 @@ __all__ = [
     "softmax",
     "softmax_cross_entropy",
     "sparse_softmax_cross_entropy",
+    "theano",
 ]

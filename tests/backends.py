@@ -1,5 +1,6 @@
 """The ways in which a graph can be run, and checks against the references."""
 
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -22,7 +23,11 @@ MODES = {
     "cuda": QUICK.including("cuda_ops"),
     "cuda-numba": get_mode("NUMBA").including("cuda_ops"),
     "cuda-c": get_mode("CVM").including("cuda_ops"),
+    "jax": get_mode("JAX"),
+    "pytorch": get_mode("PYTORCH"),
 }
+# To save time each Python gives one framework every test. tests/test_frameworks.py has the rest.
+FRAMEWORK = "pytorch" if sys.version_info < (3, 12) else "jax"
 # With the rewrites, and nothing to compile.
 REWRITTEN = Mode(linker="py", optimizer="fast_run").excluding("cxx_only", "fusion")
 TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
@@ -30,7 +35,8 @@ TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
 
 def named(*names):
     """Parameters for these backends, with their marks."""
-    return [pytest.param(name, marks=[pytest.mark.cuda] * ("cuda" in name)) for name in names]
+    marks = [[getattr(pytest.mark, m) for m in ("cuda", "pytorch") if m in n] for n in names]
+    return [pytest.param(name, marks=own) for name, own in zip(names, marks, strict=True)]
 
 
 @contextmanager
@@ -121,6 +127,13 @@ class Backend:
         """The function's results with each instruction set, or each way of running on a GPU."""
         if self.device == "cuda":
             yield from gpu.calls(function, *values, variants=self.variants)
+            return
+        if self.name in ("jax", "pytorch"):
+            # PyTorch takes no negative strides.
+            results = function(*(v.copy() if min(v.strides, default=0) < 0 else v for v in values))
+            yield (
+                list(map(np.asarray, results)) if isinstance(results, list) else np.asarray(results)
+            )
             return
         for isa in library.available_isas():
             with using_isa(isa):

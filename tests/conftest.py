@@ -10,13 +10,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import gpu
-from tests.backends import QUICK, Backend, named
+from tests.backends import FRAMEWORK, QUICK, Backend, named
 
 # Seeded. For a longer search: pytest --hypothesis-profile=thorough
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=200, derandomize=True, **QUIET)
 settings.register_profile("thorough", max_examples=5000, derandomize=True, **QUIET)
 settings.load_profile("quick")
+
+collect_ignore = ["test_pymc.py"] if sys.version_info < (3, 12) else []
 
 pytensor.config.on_opt_error = "raise"
 pytensor.config.on_shape_error = "raise"
@@ -43,15 +45,33 @@ def cuda_driver(request):
         gpu.start(simulated=not request.config.getoption("--gpu"))
 
 
+@pytest.fixture(autouse=True)
+def eager_pytorch(request):
+    """Our Ops stay outside torch.compile's graphs, and compiling the rest takes long."""
+    if request.node.get_closest_marker("pytorch"):
+        import torch
+
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        yield
+
+
 @pytest.fixture(params=named("perform", "cuda"))
 def device(request):
     """Each set of kernels, with nothing to compile around them."""
     return Backend(request.param)
 
 
-@pytest.fixture(params=named("numba", "c", "cuda"))
+@pytest.fixture(params=named("numba", "c", "cuda", FRAMEWORK))
 def backend(request):
     """Each linker and each set of kernels."""
+    return Backend(request.param)
+
+
+@pytest.fixture(params=named("numba", "c", "cuda"))
+def native(request):
+    """The same, for what only our own kernels do."""
     return Backend(request.param)
 
 
@@ -70,6 +90,13 @@ def dtype(request):
 def plain_inner_graphs():
     """They are otherwise compiled in the default mode, which takes long."""
     with pytensor.config.change_flags(mode=QUICK):
+        yield
+
+
+@pytest.fixture
+def no_c_compiler():
+    """PyTensor 3.4 compiles an inner graph's Ops to C even for the Python linker."""
+    with pytensor.config.change_flags(cxx=""):
         yield
 
 

@@ -14,6 +14,7 @@ from tests.processes import ROOT, python
 
 PUBLIC = [name for name in po.__all__ if callable(getattr(po, name))]
 PUBLIC += [f"optim.{name}" for name in po.optim.__all__]
+THEANO = [f"theano.{name}" for name in (*po.theano.nnet.__all__, *po.theano.pool.__all__)]
 
 
 @pytest.mark.cuda
@@ -24,7 +25,7 @@ def test_readme_examples_print_what_they_say(capsys):
     assert promised and capsys.readouterr().out.splitlines() == promised
 
 
-@pytest.mark.parametrize("name", [*PUBLIC, *named("cuda.devices")])
+@pytest.mark.parametrize("name", [*PUBLIC, *THEANO, *named("cuda.devices")])
 def test_docstring_example(name):
     test = doctest.DocTestParser().get_doctest(attrgetter(name)(po).__doc__, {}, name, None, None)
     with pytensor.config.change_flags(mode=QUICK):
@@ -35,6 +36,8 @@ def test_docstring_example(name):
 def test_the_reference_names_every_function():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in PUBLIC if not re.search(rf"\b{name}\b", reference)] == []
+    guide = (ROOT / "docs/theano.md").read_text()
+    assert [name for name in THEANO if not re.search(rf"\b{name[7:]}\b", guide)] == []
 
 
 def test_the_demo_learns(tmp_path):
@@ -47,3 +50,9 @@ def test_the_demo_learns(tmp_path):
     learned, fixed = map(float, re.findall(r"([\d.]+)%", output))
     assert learned > 60 and learned > fixed + 15
     assert matplotlib.image.imread(picture).std() > 0.1
+
+
+def test_the_theano_example_learns():
+    flags = "linker=py,optimizer_excluding=fusion,cxx="
+    output = python("examples/theano_lenet.py", 8, PYTENSOR_FLAGS=flags)
+    assert float(re.findall(r"([\d.]+)%", output)[-1]) < 6

@@ -281,7 +281,7 @@ def test_jacobian(family):
 
 
 @each_family
-def test_pickling(backend, family):
+def test_pickling(native, family):
     inputs = symbols(values := family.values())
-    function = pickle.loads(pickle.dumps(backend.function(inputs, with_gradients(family, inputs))))
+    function = pickle.loads(pickle.dumps(native.function(inputs, with_gradients(family, inputs))))
     assert_all_close(function(*values), expected_with_gradients(family, values))

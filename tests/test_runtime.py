@@ -4,6 +4,7 @@ import multiprocessing
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from textwrap import dedent
 
 import numpy as np
 import pytensor
@@ -14,7 +15,7 @@ import pytensor_ops as po
 from pytensor_ops._native import library
 from tests.backends import PERFORM, Backend, symbols
 from tests.families import LARGE
-from tests.processes import python, script
+from tests.processes import ROOT, python, script
 
 
 def large_pass(backend, name):
@@ -145,3 +146,66 @@ def test_numba_cache_is_used_in_either_import_order(tmp_path, first):
     """
     runs = [script(source, PYTENSOR_FLAGS=f"base_compiledir={tmp_path}") for _ in range(2)]
     assert runs == [f"0.5 {hits}\nmax_pool1d: the kernel must fit\n" for hits in (0, 1)]
+
+
+def test_a_spawned_worker_keeps_the_limit_that_it_set_before_importing_us(tmp_path):
+    (tmp_path / "chain.py").write_text(
+        dedent("""
+        import multiprocessing, os
+        import numpy, threadpoolctl
+
+        def chain():
+            with threadpoolctl.threadpool_limits(1):
+                import pytensor_ops as po
+                return po.runtime_info()["threads"]
+
+        if __name__ == "__main__":
+            os.environ.pop("OMP_NUM_THREADS", None)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(chain))
+        """)
+    )
+    assert python(tmp_path / "chain.py", PYTHONPATH=str(ROOT)).strip() == "1"
+
+
+def test_threads_that_call_at_once_share_the_cores():
+    output = script(
+        """
+        import os, threading
+        import numpy as np, pytensor, pytensor.tensor as pt, pytensor_ops as po
+
+        x, data = pt.matrix(), np.ones((300, 3000))
+        functions = [pytensor.function([x], po.lrn(x), mode="FAST_COMPILE") for _ in range(4)]
+        together, counts = threading.Barrier(4), []
+        before = len(os.listdir("/proc/self/task"))
+
+        def work(function):
+            for _ in range(30):
+                together.wait()
+                function(data)
+                counts.append(len(os.listdir("/proc/self/task")) - before)
+            together.wait()
+
+        threads = [threading.Thread(target=work, args=[f]) for f in functions]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        print(min(counts[40:]))
+        """,
+        OMP_NUM_THREADS="8",
+    )
+    assert 4 <= int(output) <= 8  # Four whole teams would be 32.
+
+
+@pytest.mark.parametrize("first", ["", "import pytensor.link.jax.dispatch"])
+def test_importing_loads_no_framework_and_works_in_either_order(first):
+    output = script(f"""
+        import sys
+        import pytensor.tensor as pt
+        {first}
+        before = set(sys.modules)
+        import pytensor_ops as po
+        heavy = {{"jax", "torch", "pymc", "pytensor_ml", "pycuda", "numba", "dask"}}
+        print(heavy & (set(sys.modules) - before) or "none")
+        x = pt.tensor3()
+        print(po.max_pool1d(x, 2).eval({{x: [[[1.0, 2.0]]]}}, mode="JAX").item())
+    """)
+    assert output.split() == ["none", "2.0"]

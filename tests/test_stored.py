@@ -13,7 +13,7 @@ from tests.processes import script
 
 
 def op_classes(cls=NativeOp):
-    own = set() if cls.__name__.endswith("Op") else {cls.__name__}  # Only base classes end so.
+    own = set() if cls.__name__.endswith("Op") else {cls}  # Only base classes end so.
     return own.union(*map(op_classes, cls.__subclasses__()))
 
 
@@ -55,4 +55,4 @@ def test_fixtures_give_their_recorded_results():
                 print(*(type(n.op).__name__ for n in function.maker.fgraph.apply_nodes))
             """).split()
         )
-    assert op_classes() <= stored
+    assert {cls.__name__ for cls in op_classes()} <= stored

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <exception>
 #include <vector>
 
@@ -30,7 +31,26 @@ bool forked = false;
 
 int available_threads() { return forked ? 1 : omp_get_max_threads(); }
 
-void run_in_team(i64 tasks, int threads, TaskFunction function, const void* context) {
+// Each calling thread has a team of its own, and teams that outnumber the cores spin on each
+// other's. So those that have lately had parallel work, such as a sampler's chains, share the
+// cores.
+int share_of_threads() {
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kLately = std::chrono::milliseconds(100);
+  constexpr unsigned kSlots = 64;
+  static std::atomic<Clock::time_point> last_work[kSlots];
+  static std::atomic<unsigned> slots_taken{0};
+  thread_local const unsigned own = slots_taken++ % kSlots;
+  const Clock::time_point now = Clock::now();
+  last_work[own].store(now, std::memory_order_relaxed);
+  int callers = 0;
+  for (unsigned i = 0; i < std::min<unsigned>(slots_taken, kSlots); ++i) {
+    callers += now - last_work[i].load(std::memory_order_relaxed) < kLately;
+  }
+  return std::max(available_threads() / std::max(callers, 1), 1);
+}
+
+void run_in_team(i64 tasks, int team, int threads, TaskFunction function, const void* context) {
   struct alignas(kCacheLine) Stretch {
     std::atomic<i64> next;
     i64 end;
@@ -47,7 +67,7 @@ void run_in_team(i64 tasks, int threads, TaskFunction function, const void* cont
   std::fegetenv(&callers);
 
   // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel
+#pragma omp parallel num_threads(team)
   if (const int thread = omp_get_thread_num(); thread < threads) {
     std::fenv_t own;
     std::fegetenv(&own);
@@ -79,8 +99,8 @@ int threads_for(double cycles) {
 void run_tasks(i64 tasks, [[maybe_unused]] int threads, TaskFunction function,
                const void* context) {
 #ifdef _OPENMP
-  if (tasks > 1 && threads > 1) {
-    return run_in_team(tasks, static_cast<int>(std::min<i64>(threads, tasks)), function, context);
+  if (const int team = tasks > 1 && threads > 1 ? share_of_threads() : 1; team > 1) {
+    return run_in_team(tasks, team, std::min<i64>({threads, team, tasks}), function, context);
   }
 #endif
   for (i64 task = 0; task < tasks; ++task) function(context, task, 0);

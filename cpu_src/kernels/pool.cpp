@@ -23,7 +23,7 @@ struct Validated {
   Shape x, y;
 };
 
-// The integers after the window's: ceil_mode, count_include_pad, the kernel's shape.
+// The integers after the window's: ceil_mode, the Count, the kernel's shape.
 Validated validate(const po_call& call, const Shape& x) {
   const WindowOptions options(call);
   const Window window = options.slide(x, Shape(options.extra + 2, options.rank), options.extra[0]);
@@ -31,7 +31,7 @@ Validated validate(const po_call& call, const Shape& x) {
     require_real_elements(window[kSpatialAxes - options.rank + d], d);
   }
   const i64 channels = x[options.channel_axis()];
-  return {{x[0], channels, window, options.extra[1] != 0, options.channels_last},
+  return {{x[0], channels, window, static_cast<Count>(options.extra[1]), options.channels_last},
           x,
           options.data_shape(x[0], channels, window, &WindowAxis::out)};
 }
@@ -64,6 +64,23 @@ Validated validate_gradient(const po_call& call) {
   return valid;
 }
 
+// Inputs: what is routed, which is like y for the gradient and else like x; x; and y.
+template <bool kBackward>
+Validated validate_ties(const po_call& call) {
+  const i64 dtype = call.inputs[0].dtype;
+  require_type(call.inputs[1], "x", dtype, WindowOptions(call).rank + 2);
+  const Validated valid = validate(call, call.inputs[1]);
+  require_like(call.inputs[2], "the maxima", dtype, valid.y);
+  require_like(call.inputs[0], kUpstream, dtype, kBackward ? valid.y : valid.x);
+  return valid;
+}
+
+template <bool kBackward>
+void infer_ties(const po_call& call) {
+  const Validated valid = validate_ties<kBackward>(call);
+  set_output(call, 0, call.inputs[0].dtype, kBackward ? valid.x : valid.y);
+}
+
 void infer_forward(const po_call& call) {
   const Shape y = validate_forward(call).y;
   set_output(call, 0, call.inputs[0].dtype, y);
@@ -80,10 +97,13 @@ Positions positions_in(const po_tensor& tensor, const void* data) {
   return {static_cast<std::uint8_t*>(values), nullptr};
 }
 
+Positions new_positions(const po_call& call) {
+  return call.n_outputs > 1 ? positions_in(call.outputs[1], call.outputs[1].data) : Positions{};
+}
+
 void run_maximum(const po_call& call) {
   const Problem problem = validate_forward(call).problem;
-  const Positions positions =
-      call.n_outputs > 1 ? positions_in(call.outputs[1], call.outputs[1].data) : Positions{};
+  const Positions positions = new_positions(call);
   const i64 dtype = call.inputs[0].dtype / 256 == 'b' ? kDtype<std::uint8_t> : call.inputs[0].dtype;
 #define PO_RUN_IF(T)                                                                      \
   if (dtype == kDtype<T>)                                                                 \
@@ -98,7 +118,12 @@ template <class Body>
 void with_floats(const po_call& call, const Body& body) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
-    body(Contiguous<T>(call.inputs[0]).get(), output_data<T>(call, 0));
+    T* const result = output_data<T>(call, 0);
+    // The gradient of a lenient window that did not fit.
+    if (Shape(call.inputs[0]).elements() == 0) {
+      return void(std::fill_n(result, Shape(call.outputs[0]).elements(), zero));
+    }
+    body(Contiguous<T>(call.inputs[0]).get(), result);
   });
 }
 
@@ -114,7 +139,28 @@ void with_positions(const po_call& call, const Body& body) {
                               : run(Contiguous<std::uint8_t>(tensor));
 }
 
+template <bool kBackward>
+void run_ties(const po_call& call) {
+  with_floats(call, [&](auto* from, auto* to) {
+    using T = std::remove_pointer_t<decltype(to)>;
+    const Contiguous<T> x(call.inputs[1]), y(call.inputs[2]);
+    (kBackward ? scatter_to_ties<T> : gather_ties<T>)(validate_ties<kBackward>(call).problem,
+                                                      x.get(), y.get(), from, to);
+  });
+}
+
+void run_by_comparison(const po_call& call) {
+  const Problem problem = validate_forward(call).problem;
+  with_floats(call, [&](auto* x, auto* y) {
+    maximum(problem, x, y, new_positions(call));
+    pass_over_nan(problem, x, y, new_positions(call));
+  });
+}
+
 const Registration kernels[] = {
+    {"tied_max_pool_grad", infer_ties<true>, run_ties<true>},
+    {"tied_max_pool_select", infer_ties<false>, run_ties<false>},
+    {"max_pool_by_comparison", infer_forward, run_by_comparison},
     {"max_pool", infer_forward, run_maximum},
     {"max_pool_grad", infer_gradient,
      [](auto& call) {

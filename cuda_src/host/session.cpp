@@ -121,13 +121,20 @@ void* Session::output_memory(const po_tensor& tensor) {
   return memory;
 }
 
-const void* Session::require_contiguous(const po_tensor& tensor) const {
-  const Shape shape = tensor;
-  for (int d = 0; d < shape.rank() && shape.elements() > 0; ++d) {
-    const i64 stride = shape.product(d + 1, shape.rank()) * (tensor.dtype % 256);
-    require(shape[d] == 1 || tensor.strides[d] == stride, "a device array must be C-contiguous");
+const void* Session::contiguous(const po_tensor& tensor) {
+  const i64 item = tensor.dtype % 256;
+  CopyAxis axes[kMostAxes];
+  i64 elements = 1;
+  bool in_order = true;
+  for (int d = tensor.ndim - 1; d >= 0; --d) {
+    axes[d] = {tensor.shape[d], elements, tensor.strides[d] / item};
+    in_order &= axes[d].size == 1 || axes[d].from_stride == elements;
+    elements = checked_product(elements, tensor.shape[d]);
   }
-  return tensor.data;
+  if (in_order || elements == 0) return tensor.data;
+  void* copy = allocate(checked_product(elements, item));
+  gather(*this, copy, tensor.data, item, axes, tensor.ndim);
+  return copy;
 }
 
 const void* Session::view(const po_tensor& tensor, Shape& strides) {

@@ -42,9 +42,13 @@ class Session {
   // Contiguous; null if the call has no input at that index.
   template <class T>
   const T* input(int index) {
-    if (index >= call_.n_inputs) return nullptr;
-    const po_tensor& tensor = call_.inputs[index];
-    if (!on_host_) return static_cast<const T*>(require_contiguous(tensor));
+    return index < call_.n_inputs ? dense<T>(call_.inputs[index]) : nullptr;
+  }
+
+  // The same for a view of an input.
+  template <class T>
+  const T* dense(const po_tensor& tensor) {
+    if (!on_host_) return static_cast<const T*>(contiguous(tensor));
     const i64 bytes = checked_product(Shape(tensor).elements(), sizeof(T));
     void* memory = allocate(bytes);
     upload(memory, Contiguous<T>(tensor).get(), bytes);
@@ -81,7 +85,7 @@ class Session {
   void* allocate(i64 bytes);
   void upload(void* to, const void* from, i64 bytes);
   void* output_memory(const po_tensor& tensor);
-  const void* require_contiguous(const po_tensor& tensor) const;
+  const void* contiguous(const po_tensor& tensor);
   // Null if a contiguous copy would be smaller; `strides` are then that copy's.
   const void* view(const po_tensor& tensor, Shape& strides);
 
@@ -90,6 +94,10 @@ class Session {
   i64 multiprocessors_ = 0;
   std::vector<Download> downloads_;
 };
+
+// copy.cu. `to` is contiguous, so the axes' `to_stride` is not read.
+void gather(Session& session, void* to, const void* from, int item_size, const CopyAxis* axes,
+            int count);
 
 // A static one of these gives a GPU to the Op whose `kernel` is `name`. `launch` is called only
 // for a validated call, and never for empty outputs.

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
@@ -68,4 +69,13 @@ def _apply_settings() -> None:
         core.po_set_pool_limit(min(int(limit) << 20, 1 << 62))
 
 
+def _adopt_workers_limit() -> None:
+    """A spawned PyMC chain limits its threads first, and only then unpickles what imports us."""
+    processes, control = sys.modules.get("multiprocessing"), sys.modules.get("threadpoolctl")
+    if processes and control and processes.parent_process() and "OMP_NUM_THREADS" not in os.environ:
+        counts = [library["num_threads"] for library in control.threadpool_info()]
+        control.threadpool_limits(min(counts, default=None), "openmp")
+
+
 _apply_settings()
+_adopt_workers_limit()

@@ -33,6 +33,11 @@ def with_props(cls: OpClass) -> OpClass:
     return cls
 
 
+def sizes_of(tensor: TensorVariable) -> list[Any]:
+    """The shape, with plain integers where it is static."""
+    return [tensor.shape[d] if size is None else size for d, size in enumerate(tensor.type.shape)]
+
+
 def is_disconnected(variable: Variable) -> bool:
     return isinstance(variable.type, DisconnectedType)
 
@@ -50,9 +55,11 @@ class NativeOp(COp):
     per_sample: ClassVar[tuple[int, ...]] = (0,)
     # The input that holds the shape of an array which the Op does not otherwise need.
     shape_input: ClassVar[int | None] = None
+    # Another input whose values the outputs' shapes depend on.
+    mode_input: ClassVar[int | None] = None
     # Whether it takes any leading axes, the same on every input, and so needs no batch axis.
     any_rank: ClassVar[bool] = False
-    # False only for an Op that a rewrite makes after cuda_ops has run.
+    # False only for an Op that a rewrite makes for the CPU.
     has_cuda: ClassVar[bool] = True
 
     function: str  # The public function that errors name.

@@ -10,12 +10,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
-from pytensor_ops.ops._base import NativeOp
-
-
-def _sizes(tensor: TensorVariable) -> list[Any]:
-    """The shape, with plain integers where it is static."""
-    return [tensor.shape[d] if size is None else size for d, size in enumerate(tensor.type.shape)]
+from pytensor_ops.ops._base import NativeOp, sizes_of
 
 
 def _single_shape(shapes: TensorVariable) -> TensorVariable:
@@ -29,7 +24,7 @@ def _leading_sizes(tensors: list[TensorVariable], counts: list[int]) -> list[Any
     """What the first `counts` axes of the tensors broadcast to."""
     leading: list[Any] = [1] * max(counts)
     for tensor, count in zip(tensors, counts, strict=True):
-        for d, size in enumerate(_sizes(tensor)[:count], start=len(leading) - count):
+        for d, size in enumerate(sizes_of(tensor)[:count], start=len(leading) - count):
             # A mismatch is caught when the tensors are broadcast to the result.
             if size != 1 and (leading[d] == 1 or isinstance(size, int)):
                 leading[d] = size
@@ -38,12 +33,12 @@ def _leading_sizes(tensors: list[TensorVariable], counts: list[int]) -> list[Any
 
 def _spread(tensor: TensorVariable, count: int, leading: list[Any]) -> TensorVariable:
     """The tensor with its first `count` axes broadcast to `leading`."""
-    sizes = _sizes(tensor)
+    sizes = sizes_of(tensor)
     return tensor if sizes[:count] == leading else pt.broadcast_to(tensor, leading + sizes[count:])
 
 
 def _fold(tensor: TensorVariable, count: int, leading: list[Any]) -> TensorVariable:
-    batch, *rest = _sizes(tensor)[count:]
+    batch, *rest = sizes_of(tensor)[count:]
     tensor = _spread(tensor, count, leading)
     for size in leading:
         batch = batch * size
@@ -67,13 +62,13 @@ def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
         return vectorize_node_fallback(op, node, *inputs)
 
     leading = _leading_sizes(inputs, extra)
-    batch = _sizes(inputs[0])[extra[0]]
+    batch = sizes_of(inputs[0])[extra[0]]
     for i in op.per_sample:
         if i >= len(inputs) or (node.inputs[i].ndim == 1 and not extra[i]):
             continue
         if node.inputs[i].ndim == 1:  # One row, which stood for every sample.
-            *sizes, width = _sizes(inputs[i])
+            *sizes, width = sizes_of(inputs[i])
             inputs[i] = pt.broadcast_to(pt.expand_dims(inputs[i], -2), (*sizes, batch, width))
         inputs[i] = _fold(inputs[i], extra[i], leading)
     outputs = op.make_node(*inputs).outputs
-    return [output.reshape((*leading, batch, *_sizes(output)[1:])) for output in outputs]
+    return [output.reshape((*leading, batch, *sizes_of(output)[1:])) for output in outputs]

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.exceptions import ShapeError
 
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, with_props
@@ -14,7 +14,7 @@ Padding = str | int | Sequence[Ints]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # In the order of WindowOptions::Padding in window.h.
-_PADDING_MODES = ("explicit", "same", "full")
+_PADDING_MODES = ("explicit", "same", "full", "half", "lenient")
 _SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
@@ -23,7 +23,7 @@ class WindowOp(NativeOp):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     padding_mode: str
-    # (before, after) per axis, added to what "full" pads. A transposed convolution's
+    # (before, after) per axis, added to what "full" or "half" pads. A transposed convolution's
     # output_padding is taken off `after`, which may then be negative.
     padding: tuple[tuple[int, int], ...]
     channels_last: bool
@@ -47,26 +47,30 @@ class WindowOp(NativeOp):
     def join_shape(self, batch: Any, channels: Any, sizes: SymbolicShape) -> SymbolicShape:
         return (batch, *sizes, channels) if self.channels_last else (batch, channels, *sizes)
 
-    def _span_and_padding(self, axis: int, kernel: Any) -> tuple[Any, Any, Any]:
+    def span_and_padding(self, axis: int, kernel: Any) -> tuple[Any, Any, Any]:
+        """In any mode but "same"."""
         span = self.dilation[axis] * (kernel - 1) + 1
         before, after = self.padding[axis]
-        full = span - 1 if self.padding_mode == "full" else 0
-        return span, before + full, after + full
+        more = {"full": span - 1, "half": span // 2}.get(self.padding_mode, 0)
+        return span, before + more, after + more
 
     def output_size(self, axis: int, size: Any, kernel: Any, ceil_mode: bool = False) -> Any:
         stride = self.stride[axis]
         if self.padding_mode == "same":
             return (size + (stride - 1)) // stride
-        span, before, after = self._span_and_padding(axis, kernel)
-        last_start = size + (before + after - span)
+        span, before, after = self.span_and_padding(axis, kernel)
+        beyond = before + after - span
         if ceil_mode:
-            last_start = pt.minimum(last_start + (stride - 1), size + (before - 1))
-        return last_start // stride + 1
+            beyond = min(beyond + stride - 1, before - 1)
+        if self.padding_mode == "lenient" and (1 + beyond) // stride + 1 < ceil_mode:
+            # That would take a maximum, which JAX cannot use as a size.
+            raise ShapeError
+        return (size + beyond) // stride + 1
 
     def input_size(self, axis: int, size: Any, kernel: Any) -> Any:
         if self.padding_mode == "same":
             return size * self.stride[axis]
-        span, before, after = self._span_and_padding(axis, kernel)
+        span, before, after = self.span_and_padding(axis, kernel)
         return (size - 1) * self.stride[axis] + (span - before - after)
 
 

@@ -21,9 +21,11 @@ class PoolOp(WindowOp):
     kernel_size: tuple[int, ...]
     ceil_mode: bool
     count_include_pad: bool = False
+    summed: bool = False  # An average that divides by 1.
 
     def integers(self) -> Sequence[int]:
-        return *super().integers(), self.ceil_mode, self.count_include_pad, *self.kernel_size
+        count = 2 if self.summed else self.count_include_pad  # Count, in pool/problem.h.
+        return *super().integers(), self.ceil_mode, count, *self.kernel_size
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         batch, channels, sizes = self.split_shape(shapes[0])
@@ -57,7 +59,7 @@ class MaxPool(PoolOp):
         return [True]
 
     def for_outputs(self, used: list[int]) -> NativeOp | None:
-        return self.relative(MaxPool, positions=None) if used == [0] else None
+        return self.relative(type(self), positions=None) if used == [0] else None
 
     def pullback(self, inputs: Variables, outputs: Variables, cotangents: Variables) -> Variables:
         [x], upstream = inputs, cotangents[0]
@@ -66,8 +68,17 @@ class MaxPool(PoolOp):
             return [x.zeros_like(dtype=pytensor.config.floatX)]
         if is_disconnected(upstream):
             return [x.zeros_like()]
-        _, positions = outputs if self.positions else self.relative(MaxPool, positions="indices")(x)
+        _, positions = (
+            outputs if self.positions else self.relative(type(self), positions="indices")(x)
+        )
         return [self.relative(MaxPoolGrad)(upstream.astype(x.dtype), positions, x.shape)]
+
+
+class MaxPoolByComparison(MaxPool):
+    """As pytensor-ml's under Numba, where a NaN wins only from a window's first tap."""
+
+    kernel = "max_pool_by_comparison"
+    has_cuda = False
 
 
 class PoolGradOp(PoolOp):
@@ -103,6 +114,43 @@ class MaxPoolSelect(PoolOp):
         return [self.relative(MaxPoolGrad)(upstream, positions, values.shape)]
 
 
+class TiedMaxPool(PoolOp):
+    """x -> y, with Theano's gradient: every tied maximum takes all of it"""
+
+    kernel = "max_pool"
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return [self.relative(TiedMaxPoolGrad)(upstream, inputs[0], self(*inputs))]
+
+
+class TiedMaxPoolGrad(PoolOp):
+    """dy, x, y -> dx"""
+
+    kernel = "tied_max_pool_grad"
+    per_sample = (0, 1, 2)
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [shapes[1]]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        _, x, y = inputs
+        return [self.relative(TiedMaxPoolSelect)(upstream, x, y), x.zeros_like(), y.zeros_like()]
+
+
+class TiedMaxPoolSelect(PoolOp):
+    """An array like x, x, y -> its sum over each window's maxima. TiedMaxPoolGrad's adjoint."""
+
+    kernel = "tied_max_pool_select"
+    per_sample = (0, 1, 2)
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        return [shapes[2]]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        _, x, y = inputs
+        return [self.relative(TiedMaxPoolGrad)(upstream, x, y), x.zeros_like(), y.zeros_like()]
+
+
 class AvgPool(PoolOp):
     """x -> y"""
 
@@ -119,6 +167,11 @@ class AvgPoolGrad(PoolGradOp):
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(AvgPool)(upstream)]
+
+
+def least_positions(props: dict[str, Any]) -> str:
+    """The smaller form of a maximum's positions that its window allows."""
+    return "taps" if math.prod(props["kernel_size"]) <= 256 else "indices"
 
 
 def _pool_props(
@@ -203,8 +256,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
             args, rank, kernel_size, stride, padding, dilation, ceil_mode, channels_last
         )
         wanted = args.flag("return_indices", return_indices)
-        fits_a_byte = math.prod(props["kernel_size"]) <= 256
-        op = MaxPool(**props, positions="taps" if fits_a_byte and not wanted else "indices")
+        op = MaxPool(**props, positions="indices" if wanted else least_positions(props))
         data = window_data(args, x, rank, op.channels_last)
         values, positions = op(*promote(data)) if data.dtype.startswith("float") else op(data)
         return (values, positions) if wanted else values

@@ -1,12 +1,13 @@
 """Graph rewrites. Importing this package registers them."""
 
 from pytensor_ops.rewrites import (  # noqa: F401
+    accelerate,
     activations,
     conv,
     cuda_ops,
     in_place,
+    jax_shapes,
     loss,
-    matmul,
     softmax,
     unused_outputs,
 )

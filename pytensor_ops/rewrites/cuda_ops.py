@@ -1,19 +1,17 @@
 """The tag "cuda_ops", which moves our Ops to the GPU."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
-from typing import Any
 
 from pytensor.compile import optdb
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
-from pytensor.scalar import ScalarOp
 from pytensor.tensor.blockwise import Blockwise
 
 from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.rewrites._inner import has_inner_graph, with_inner_graph
 
 
 def _on_gpu(op: Op) -> Op:
@@ -23,26 +21,10 @@ def _on_gpu(op: Op) -> Op:
     if isinstance(op, Blockwise):
         core = _on_gpu(op.core_op)
         return op if core is op.core_op else Blockwise(core, op.signature, name=op.name)
-    if isinstance(op, HasInnerGraph) and not isinstance(op, ScalarOp):
-        return _with_inner_graph_on_gpu(op)
-    return op
-
-
-def _with_inner_graph_on_gpu(op: Any) -> Op:
     # Done from here, because an inner graph is not always compiled in the outer one's mode.
-    if all(_on_gpu(node.op) is node.op for node in op.fgraph.apply_nodes):
-        return op
-    if hasattr(op, "clone_with_inner_graph"):
-        inner = op.fgraph.unfreeze()
-        _move_graph.rewrite(inner)
-        return op.clone_with_inner_graph(inner)
-    # PyTensor 3.0 keeps a mutable graph, a frozen copy for equality, and any compiled function.
-    moved = copy(op)
-    moved.fgraph = op.fgraph.clone()
-    _move_graph.rewrite(moved.fgraph)
-    moved._frozen_fgraph = moved.fgraph.freeze()
-    moved._fn = moved._fn_wrapped = None
-    return moved
+    if has_inner_graph(op) and any(_on_gpu(n.op) is not n.op for n in op.fgraph.apply_nodes):
+        return with_inner_graph(op, _move_graph.rewrite)
+    return op
 
 
 @node_rewriter(None)

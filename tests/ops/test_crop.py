@@ -172,10 +172,10 @@ def test_geometry_keeps_its_precision_far_into_a_signal(device, rng):
         assert_close(y, expected, 1e-6)
 
 
-def test_an_image_too_large_to_read_is_not_read(backend):
+def test_an_image_too_large_to_read_is_not_read(native):
     x = np.broadcast_to(np.float32(2), (1, 1, 2**28, 2**28))
     geometry = np.full((1, 2), 1e6, "float32"), np.full((1, 2), 0.5, "float32")
-    for y in backend.run(partial(po.attention_crop, patch_shape=4), x, *geometry):
+    for y in native.run(partial(po.attention_crop, patch_shape=4), x, *geometry):
         np.testing.assert_allclose(y, 2, rtol=1e-5)
 
 

@@ -66,12 +66,12 @@ def test_linkers(linker, name):
 
 
 @pytest.mark.parametrize("name", ["adam", "centred with momentum"])
-def test_resuming_gives_the_same_bits(backend, name, tmp_path):
-    step, variables = trainer(backend, name, "float32")
+def test_resuming_gives_the_same_bits(native, name, tmp_path):
+    step, variables = trainer(native, name, "float32")
     train(step, "float32", range(7))
     np.savez(tmp_path / "state.npz", **{v.name: v.get_value() for v in variables})
     copied, copies = pickle.loads(pickle.dumps((step, variables)))
-    resumed, restored = trainer(backend, name, "float32")
+    resumed, restored = trainer(native, name, "float32")
     with np.load(tmp_path / "state.npz") as saved:
         for variable in restored:
             variable.set_value(saved[variable.name])
@@ -119,7 +119,7 @@ def test_same_bits_on_any_number_of_threads(rng):
 def test_symbolic_settings_and_mixed_types(backend):
     def run(rate, beta1, inputs, values):
         a, b = pytensor.shared(np.ones(3, "float32")), pytensor.shared(np.ones((2, 2)))
-        updates = po.optim.adam((a**2).sum() * (b**3).sum(), [a, b], rate, beta1=beta1)
+        updates = po.optim.adam((a**2).sum() * pt.exp(b).sum(), [a, b], rate, beta1=beta1)
         step = backend.function(inputs, [], updates=updates)
         for _ in range(3):
             step(*values)

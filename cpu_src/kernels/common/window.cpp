@@ -33,9 +33,10 @@ WindowAxis WindowOptions::read_axis(int d, const Shape& x, const Shape& kernel) 
   require(axis.kernel != 0, "w must have no empty kernel axis, got a kernel of ", kernel);
   require(axis.kernel - 1 <= kLongest / axis.dilation, "a kernel of ", kernel, " with dilation ",
           axis.dilation, " must span at most 2**50 elements");
-  if (padding_ == kFull && known(axis.kernel)) {
-    axis.before += axis.span() - 1;
-    axis.after += axis.span() - 1;
+  if ((padding_ == kFull || padding_ == kHalf) && known(axis.kernel)) {
+    const i64 each_side = padding_ == kFull ? axis.span() - 1 : axis.span() / 2;
+    axis.before += each_side;
+    axis.after += each_side;
   }
   return axis;
 }
@@ -56,8 +57,10 @@ Window WindowOptions::slide(const Shape& x, const Shape& kernel, bool ceil_mode)
     const i64 padded = axis.in + axis.before + axis.after;
     axis.out = (ceil_mode ? ceil_div : floor_div)(padded - axis.span(), axis.stride) + 1;
     if (ceil_mode && axis.start(axis.out - 1) >= axis.in) --axis.out;
-    require(axis.out > 0, "the kernel must fit in x, but on spatial axis ", d, " it spans ",
-            axis.span(), " and x has size ", axis.in, " (", padded, " with padding)");
+    if (padding_ == kLenient) axis.out = std::max<i64>(axis.out, ceil_mode);
+    require(axis.out > 0 || padding_ == kLenient, "the kernel must fit in x, but on spatial axis ",
+            d, " it spans ", axis.span(), " and x has size ", axis.in, " (", padded,
+            " with padding)");
   }
   return window;
 }

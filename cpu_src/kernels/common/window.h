@@ -57,7 +57,9 @@ class WindowOptions {
   Window slide_back(const Shape& x, const Shape& kernel) const;
 
  private:
-  enum Padding { kExplicit, kSame, kFull };
+  // The last two are Theano's. kHalf pads by half the span. kLenient is explicit, but a window
+  // that does not fit gives no output, or with `ceil_mode` one.
+  enum Padding { kExplicit, kSame, kFull, kHalf, kLenient };
   WindowAxis read_axis(int d, const Shape& x, const Shape& kernel) const;
 
   const i64 padding_;

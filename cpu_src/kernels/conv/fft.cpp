@@ -14,6 +14,10 @@ namespace {
 
 // Of all the weights' spectra, and of one task's spectra.
 constexpr double kMostBytes = 32 << 20, kMostTaskBytes = 16 << 20;
+// A tile must hold the filter, so a huge one may have this many times its own size instead.
+constexpr double kMostFilters = 128;
+// The points of a transform that repays waking threads for each of its passes.
+constexpr double kLeastToShare = 1 << 16;
 
 template <class T>
 class Tiles : Correlation {
@@ -41,20 +45,21 @@ class Tiles : Correlation {
       const auto [offset, axes] = filter(fourier, index);
       copy_strided(signal, w + offset, axes.data(), 4);
       for (i64 i = 0; i < fourier.half(); ++i) signal[i] *= scale();
-      fourier.forward(signal, filters.get() + index * size);
+      fourier.forward(signal, filters.get() + index * size, spare(threads, groups * pairs));
     });
     parallel_for(groups * best_.units, threads, [&](i64 task, int thread) {
       T *const signal = workspace(thread), *const sum = signal + size, *const spectra = sum + size;
       const i64 group = task / best_.units, unit = task % best_.units;
+      const int helpers = spare(threads, groups * best_.units);
       for (i64 c = 0; c < source_channels; ++c) {
         read(fourier, signal, from + group * source.group + c * source.channel, unit, true);
-        fourier.forward(signal, spectra + c * size);
+        fourier.forward(signal, spectra + c * size, helpers);
       }
       for (i64 k = 0; k < target_channels; ++k) {
         const T* const own = filters.get() + (group * pairs + k * source_channels) * size;
         for (i64 c = 0; c < source_channels; ++c)
           fourier.add_product(sum, spectra + c * size, own + c * size, c > 0);
-        fourier.inverse(sum, signal);
+        fourier.inverse(sum, signal, helpers);
         const Vec<T> offset = bias ? splat(bias[group * target_channels + k]) : Vec<T>{};
         for (i64 i = 0; (bias || activation != Activation::kNone) && i < size; i += kLanes<T>) {
           store(signal + i, activate<T>(load(signal + i) + offset, activation));
@@ -78,15 +83,16 @@ class Tiles : Correlation {
       T *const upstream = signal + size, *const spectra = upstream + size,
                *const sums = spectra + source_channels * size;
       const i64 group = task / best_.shares, share = task % best_.shares;
+      const int helpers = spare(threads, groups * best_.shares);
       const Range units = share_of(share, best_.shares, best_.units);
       for (i64 unit = units.begin; unit < units.end; ++unit) {
         for (i64 c = 0; c < source_channels; ++c) {
           read(fourier, signal, x + group * source.group + c * source.channel, unit, true);
-          fourier.forward(signal, spectra + c * size);
+          fourier.forward(signal, spectra + c * size, helpers);
         }
         for (i64 k = 0; k < target_channels; ++k) {
           read(fourier, signal, dy + group * target.group + k * target.channel, unit, false);
-          fourier.forward(signal, upstream);
+          fourier.forward(signal, upstream, helpers);
           for (i64 c = 0; c < source_channels; ++c) {
             fourier.add_product(sums + (k * source_channels + c) * size, spectra + c * size,
                                 upstream, unit > units.begin);
@@ -94,7 +100,7 @@ class Tiles : Correlation {
         }
       }
       for (i64 i = 0; i < pairs; ++i) {
-        fourier.inverse(sums + i * size, signal);
+        fourier.inverse(sums + i * size, signal, helpers);
         const auto [offset, axes] = filter(fourier, group * pairs + i);
         const i64 slot = axes[0].to_stride;
         for (i64 s = 1; s < axes[0].size; ++s) {
@@ -114,12 +120,18 @@ class Tiles : Correlation {
     double cycles = kUnsuitable;
   };
 
+  // The threads for one task's transforms.
+  int spare(int threads, i64 tasks) const {
+    return tasks == 1 && elements(best_.lengths) >= kLeastToShare ? threads : 1;
+  }
+
   // Tries each length on the axes from d on.
   void search(Extent lengths, int d) {
     if (d == 4) return consider(lengths);
     const i64 least = std::max(
         {kernel[d], d == 3 ? i64{kLanes<T>} : 1, kernel[d] > 1 ? forced().transform_size : 1});
-    for (lengths[d] = 1; elements(lengths) <= kMostTaskBytes; lengths[d] *= 2) {
+    for (lengths[d] = 1; elements(lengths) <= std::max(kMostTaskBytes, 16.0 * taps());
+         lengths[d] *= 2) {
       if (lengths[d] < least) continue;
       search(lengths, d + 1);
       if (kernel[d] == 1 || forced().transform_size || lengths[d] >= target.size[d] + kernel[d] - 1)
@@ -140,8 +152,9 @@ class Tiles : Correlation {
     const double pairs = 1.0 * source_channels * target_channels,
                  bytes = 2 * elements(t.lengths) * sizeof(T);
     const double held = (2 + source_channels + pairs) * bytes;
-    if (for_weights ? held > kMostTaskBytes
-                    : groups * pairs * bytes > kMostBytes || held > kMostBytes)
+    const double needed = for_weights ? held : std::max(held, groups * pairs * bytes);
+    if (needed > (for_weights ? kMostTaskBytes : kMostBytes) &&
+        needed > kMostFilters * groups * pairs * taps() * sizeof(T))
       return;
     // For each vector of complex numbers. Memory is far slower than the butterflies.
     const auto beyond_cache = [](double size) {

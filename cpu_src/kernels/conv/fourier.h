@@ -11,6 +11,7 @@
 #include "common/copy.h"
 #include "common/simd.h"
 #include "common/tiling.h"
+#include "core/threads.h"
 
 namespace po::conv {
 
@@ -40,27 +41,28 @@ class Fourier {
     return {lengths_[1] * lengths_[2] * pitch_, lengths_[2] * pitch_, pitch_, 1};
   }
 
-  // Both destroy their input. The inverse is not divided by the number of points.
-  void forward(T* signal, T* spectrum) const {
-    along_rows<false>(signal, 1), along_rows<false>(signal, 2);
-    for (i64 row = 0; row < rows_; row += lanes) {
+  // Both destroy their input. The inverse is not divided by the number of points. `threads` are
+  // for a transform that has no others beside it.
+  void forward(T* signal, T* spectrum, int threads = 1) const {
+    along_rows<false>(signal, 1, threads), along_rows<false>(signal, 2, threads);
+    for_each_column(rows_, threads, [&](i64 row) {
       for (const i64 part : {i64{0}, half_}) {
         transpose(spectrum + part + row, turned_pitch_, signal + part + row * pitch_, pitch_, lanes,
                   lengths_[3]);
       }
       column<false>(spectrum + row, lengths_[3], turned_pitch_);
-    }
+    });
   }
 
-  void inverse(T* spectrum, T* signal) const {
-    for (i64 row = 0; row < rows_; row += lanes) {
+  void inverse(T* spectrum, T* signal, int threads = 1) const {
+    for_each_column(rows_, threads, [&](i64 row) {
       column<true>(spectrum + row, lengths_[3], turned_pitch_);
       for (const i64 part : {i64{0}, half_}) {
         transpose(signal + part + row * pitch_, pitch_, spectrum + part + row, turned_pitch_,
                   lengths_[3], lanes);
       }
-    }
-    along_rows<true>(signal, 2), along_rows<true>(signal, 1);
+    });
+    along_rows<true>(signal, 2, threads), along_rows<true>(signal, 1, threads);
   }
 
   // sum (+)= a * conj(b), which is the spectrum of a correlation.
@@ -92,13 +94,21 @@ class Fourier {
   PO_INLINE Complex get(const T* at) const { return {load(at), load(at + half_)}; }
   PO_INLINE void put(T* at, Complex z) const { store(at, z.re), store(at + half_, z.im); }
 
+  template <class Body>
+  static void for_each_column(i64 width, int threads, const Body& body) {
+    if (threads > 1) {
+      return parallel_for(width / lanes, threads, [&](i64 i, int) { body(i * lanes); });
+    }
+    for (i64 x = 0; x < width; x += lanes) body(x);
+  }
+
   template <bool kInverse>
-  void along_rows(T* signal, int d) const {
+  void along_rows(T* signal, int d, int threads) const {
     const i64 step = strides()[d], length = lengths_[d];
     for (i64 block = 0; length > 1 && block < rows_ * pitch_; block += length * step) {
       for (i64 row = block; row < block + step; row += pitch_) {
-        for (i64 x = 0; x < lengths_[3]; x += lanes)
-          column<kInverse>(signal + row + x, length, step);
+        for_each_column(lengths_[3], threads,
+                        [&](i64 x) { column<kInverse>(signal + row + x, length, step); });
       }
     }
   }

@@ -1,4 +1,4 @@
-// A validated pooling, and the two algorithms that serve it.
+// A validated pooling, and the algorithms that serve it.
 #pragma once
 
 #include "common/simd.h"
@@ -20,10 +20,14 @@ PO_INLINE void for_each_in(const Box& box, const Body& body) {
   }
 }
 
+// What an average divides by: the taps inside x, those in the padding too, or 1 for a sum.
+enum class Count { kReal, kPadded, kOne };
+
 struct Problem {
   i64 batch, channels;
   Window window;
-  bool count_padding, channels_last;
+  Count count;
+  bool channels_last;
 
   // Channels first, the batch and the channels are one axis of planes in a single sample.
   i64 samples() const { return channels_last ? batch : 1; }
@@ -63,5 +67,13 @@ template <class T>
 void scatter(const Problem& problem, Positions positions, const T* dy, T* dx);
 template <class T>
 void gather(const Problem& problem, Positions positions, const T* x, T* y);
+
+// ties.cpp. The first two take channels first, and the last takes them last and no padding.
+template <class T>
+void scatter_to_ties(const Problem& problem, const T* x, const T* y, const T* dy, T* dx);
+template <class T>
+void gather_ties(const Problem& problem, const T* x, const T* y, const T* values, T* sums);
+template <class T>
+void pass_over_nan(const Problem& problem, const T* x, T* y, Positions positions);
 
 }  // namespace po::pool

@@ -27,14 +27,16 @@ struct Run {
   i64 divisor;
 };
 
-void find_runs(std::vector<Run>& runs, const WindowAxis& axis, Range outputs, bool count_padding) {
+void find_runs(std::vector<Run>& runs, const WindowAxis& axis, Range outputs, Count count) {
   runs.clear();
   for (i64 o = outputs.begin; o < outputs.end;) {
     const Range taps = axis.taps_within(o, {0, axis.in});
     const Range padded = axis.taps_within(o, {-axis.before, axis.in + axis.after});
     const i64 whole_end = (axis.in + axis.before - axis.span()) / axis.stride + 1;
     const i64 end = taps.size() == axis.kernel ? std::min(whole_end, outputs.end) : o + 1;
-    runs.push_back({{o, end}, taps, (count_padding ? padded : taps).size()});
+    runs.push_back({{o, end},
+                    taps,
+                    count == Count::kOne ? 1 : (count == Count::kPadded ? padded : taps).size()});
     o = end;
   }
 }
@@ -174,7 +176,7 @@ class Worker {
         inputs = {std::min(inputs.begin, own[d].begin), std::max(inputs.end, own[d].end)};
       // Whole rows copy faster, being contiguous with the next.
       if (own[d].size() == axis.out && !gradient) inputs = {0, axis.in};
-      find_runs(runs_[d], axis, outputs_[d], problem_.count_padding);
+      find_runs(runs_[d], axis, outputs_[d], problem_.count);
     }
     listed_ = 0;
   }

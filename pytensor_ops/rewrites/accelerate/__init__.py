@@ -1,0 +1,99 @@
+"""The tag "po_accelerate", which sends other packages' Ops to our kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytensor
+from pytensor.compile import optdb
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import get_mode
+from pytensor.graph.basic import Apply, NominalVariable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import GraphRewriter, graph_rewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.link.basic import JITLinker
+from pytensor.link.c.basic import CLinker, OpWiseCLinker
+from pytensor.link.numba.linker import NumbaLinker
+from pytensor.link.vm import VMLinker
+
+from pytensor_ops.rewrites._inner import has_inner_graph, with_inner_graph
+from pytensor_ops.rewrites.accelerate import matmul, pytensor_ml, signal
+
+# PyTensor 3.0 compiles an inner graph in a mode of its own. So there the outer graph's rewrite
+# goes inside, and the inner graph's does nothing.
+_MODE_REACHES_INSIDE = hasattr(OpFromGraph, "clone_with_inner_graph")
+# What an outer graph has been through when its convolutions are replaced.
+_SIMPLIFY = RewriteDatabaseQuery(
+    include=["fast_run"], exclude=["cxx_only", "BlasOpt", "scan"], position_cutoff=3.1
+)
+
+
+def _linker(fgraph: FunctionGraph) -> str | None:
+    """What the graph is being rewritten for, unless that is another framework."""
+    linker = get_mode(getattr(fgraph, "_compile_mode", None)).linker
+    if getattr(fgraph, "po_for_jax", False):
+        return None
+    if isinstance(linker, NumbaLinker):
+        return "numba"
+    compiles = isinstance(linker, VMLinker) and linker.c_thunks is not False and pytensor.config.cxx
+    if compiles or isinstance(linker, CLinker | OpWiseCLinker):
+        return "c"
+    return getattr(linker, "po_name", None) if isinstance(linker, JITLinker) else "python"
+
+
+class Accelerate(GraphRewriter):
+    """Calls `change(fgraph, linker)` on each graph that has a node which `suits`."""
+
+    def __init__(
+        self,
+        suits: Callable[[Apply], bool],
+        change: Callable[[FunctionGraph, str], None],
+        linkers: tuple[str, ...],
+        simplify: bool,
+    ) -> None:
+        self.suits, self.change, self.linkers, self.simplify = suits, change, linkers, simplify
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        is_inner = any(isinstance(variable, NominalVariable) for variable in fgraph.inputs)
+        if (_MODE_REACHES_INSIDE or not is_inner) and (linker := _linker(fgraph)) in self.linkers:
+            self._change(fgraph, linker)
+
+    def _holds_any(self, op: Any) -> bool:
+        nodes = op.fgraph.apply_nodes if has_inner_graph(op) else ()
+        return any(self.suits(node) or self._holds_any(node.op) for node in nodes)
+
+    def _change(self, fgraph: FunctionGraph, linker: str) -> None:
+        def inside(inner: FunctionGraph) -> None:
+            if self.simplify:
+                optdb.query(_SIMPLIFY).rewrite(inner)
+                inner.remove_feature(inner.shape_feature)
+            self._change(inner, linker)
+
+        if any(map(self.suits, fgraph.apply_nodes)):
+            self.change(fgraph, linker)
+        for node in [] if _MODE_REACHES_INSIDE else fgraph.toposort():
+            if self._holds_any(node.op):
+                op = with_inner_graph(node.op, inside)
+                new = Apply(op, node.inputs, [output.type() for output in node.outputs])
+                fgraph.replace_all(zip(node.outputs, new.outputs, strict=True), reason=self.name)
+
+
+@graph_rewriter
+def _mark_for_jax(fgraph: FunctionGraph) -> None:
+    """PyTensor 3.0 does not say whose optimiser this is when PyMC calls JAX's directly."""
+    fgraph.po_for_jax = True
+
+
+optdb.register("po_mark_for_jax", _mark_for_jax, "jax", position=0.01)
+
+_ALL = "c", "numba", "cuda"
+for _name, _module, _linkers, _position in [
+    # Once broadcasting and shapes have been simplified.
+    ("po_signal", signal, _ALL, 3.5),
+    # Before that, so that it simplifies what takes these layers' place.
+    ("po_pytensor_ml", pytensor_ml, _ALL, 0.02),
+    # After cuda_ops has taken its Ops off the CPU.
+    ("po_matmul", matmul, ("c", "numba", "python"), 48.6),
+]:
+    _rewriter = Accelerate(_module.suits, _module.change, _linkers, simplify=_module is signal)
+    optdb.register(_name, _rewriter, "fast_run", "po_accelerate", position=_position)

@@ -1,0 +1,12 @@
+"""PyMC itself. Its releases for PyTensor 3 need Python 3.12, and conftest.py knows that."""
+
+import pytest
+
+from tests.processes import python
+
+
+@pytest.mark.parametrize(
+    "method", ["fork and predictive", "spawn", "nutpie", "numpyro", "advi", "find_MAP"]
+)
+def test_known_parameters_are_recovered(method):
+    assert python("-m", "tests.pymc_models", method).split()[-1] == "recovered"
