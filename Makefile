@@ -31,7 +31,7 @@ bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in
 
 # With ONLY="pytensor ...", just those wheels and PyCUDA, for a machine that has the rest.
 gpu-wheels: | $(BIN)/pip
-	$(BIN)/python $(REQUIREMENTS) gpu-check cuda$(CUDA) > $(VENV)/.gpu-check.txt
+	$(BIN)/python $(REQUIREMENTS) gpu-check cuda$(CUDA) cuda$(CUDA)-libraries > $(VENV)/.gpu-check.txt
 	$(BIN)/python pytensor_ops/cuda/build_pycuda.py --cuda $(CUDA) --wheel-dir wheelhouse
 	$(BIN)/pip wheel --quiet --wheel-dir wheelhouse \
 	  $(if $(ONLY),--no-deps $(ONLY),--requirement $(VENV)/.gpu-check.txt wheelhouse/pycuda-*.whl)
@@ -42,7 +42,7 @@ gpu-check:
 	$(PYTHON) -m venv $(GPU_VENV)
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
 	  > "$$($(GPU_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
-	$(PYTHON) $(REQUIREMENTS) gpu-check cuda$(CUDA) > $(GPU_VENV)/requirements.txt
+	$(PYTHON) $(REQUIREMENTS) gpu-check cuda$(CUDA) cuda$(CUDA)-libraries > $(GPU_VENV)/requirements.txt
 	$(GPU_VENV)/bin/python -m pip install --quiet --no-index --find-links wheelhouse pycuda \
 	  --requirement $(GPU_VENV)/requirements.txt
 	$(GPU_VENV)/bin/python -m pip install --quiet --no-index --no-deps --no-build-isolation -e .

@@ -1,18 +1,19 @@
-"""Times each workload's CUDA kernels beside PyTorch's, with the data already on the GPU."""
+"""Times each workload beside PyTorch's with the data already on the GPU, and then whole steps."""
 
 import argparse
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import gpu_steps
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from our_pass import Pass, check_agreement, compile_pass, make_inputs, make_upstream, our_output
 from pytensor.compile.mode import Mode
-from pytensor.graph.basic import Constant
 from workloads import STANDARD, Workload
 
 import pytensor_ops as po
@@ -30,27 +31,15 @@ AIMS = {"convolution": 0.5, "max pool": 1.2, "LRN": 5, "cropper": 3}
 HEAD_START_CYCLES = 10_000_000
 
 
-def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> Pass:
+def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, cudnn: Any) -> Pass:
     values = [*inputs, upstream]
     *symbols, cotangent = every = [pt.tensor(dtype=v.dtype.name, shape=v.shape) for v in values]
     output = our_output(work, symbols)
     outputs = [output, *pytensor.grad(None, symbols, known_grads={output: cotangent})]
-    # With static shapes, rewriting leaves only our Ops and constants.
-    mode = Mode("py", "fast_run").including("cuda_ops")
-    graph = pytensor.function(every, outputs, mode=mode).maker.fgraph
-    arrays = dict(zip(graph.inputs, map(_arrays.upload, values), strict=True))
-    launches = []
-    for node in graph.toposort():
-        operands = [v.data if isinstance(v, Constant) else arrays[v] for v in node.inputs]
-        launches.append(_arrays.Launch(node, operands))
-        arrays.update(zip(node.outputs, launches[-1].outputs, strict=True))
-
-    def run() -> list[Any]:
-        for launch in launches:
-            launch()
-        return [arrays[variable] for variable in graph.outputs]
-
-    return run
+    function = pytensor.function(
+        every, outputs, mode=po.cuda.mode(strict=True, device_outputs=True, cudnn=cudnn)
+    )
+    return partial(function, *map(_arrays.upload, values))
 
 
 def milliseconds(run: Pass, head_start: Callable[[], Any]) -> float:
@@ -67,8 +56,10 @@ def milliseconds(run: Pass, head_start: Callable[[], Any]) -> float:
 def compare(work: Workload, peer: str | None, rounds: int) -> dict[str, float]:
     inputs = make_inputs(work, "float32")
     upstream = make_upstream(work, inputs)
-    passes = {"ours": ours(work, inputs, upstream)}
-    results = {"ours": [array.get() for array in passes["ours"]()]}
+    passes = {"ours": ours(work, inputs, upstream, False)}
+    if work.family == "convolution":
+        passes["cudnn"] = ours(work, inputs, upstream, "auto")
+    results = {name: [array.get() for array in run()] for name, run in passes.items()}
     for name in ["torch", "torch-cl"][: (len(work.shape) > 3) + 1] if peer else []:
         passes[name] = pytorch(work, inputs, upstream, name == "torch-cl", peer)
         results[name] = [tensor.cpu().numpy() for tensor in passes[name]()]
@@ -101,21 +92,27 @@ def main() -> None:
     else:
         print("PyTorch with CUDA is missing: the peer is skipped, and times include launch gaps.")
 
-    print("\n| workload | ours, ms | PyTorch, ms | PyTorch / ours |\n" + "| --- " * 4 + "|")
+    print(
+        "\n| workload | ours, ms | with cuDNN, ms | PyTorch, ms | PyTorch / ours |\n"
+        + "| --- " * 5
+        + "|"
+    )
     ratios = defaultdict(list)
     with _device.gpu():
         for work in workloads:
             times = compare(work, peer, 1 if rehearse else 15)
             own, cells = times.pop("ours"), "- | -"
+            by_cudnn = f"{times.pop('cudnn'):.3f}" if "cudnn" in times else "-"
             if times:
                 best = min(times, key=times.__getitem__)
                 ratios[work.family].append(times[best] / own)
                 cells = f"{times[best]:.3f} {best} | {times[best] / own:.2f}"
-            print(f"| {work.name} | {own:.3f} | {cells} |", flush=True)
+            print(f"| {work.name} | {own:.3f} | {by_cudnn} | {cells} |", flush=True)
     print()
     for family, values in ratios.items():
         mean = statistics.geometric_mean(values)
         print(f"- {family}: {mean:.2f}x, worst {min(values):.2f}x; the aim is {AIMS[family]}x.")
+    gpu_steps.report(peer, rehearse)
 
 
 if __name__ == "__main__":

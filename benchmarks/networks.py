@@ -114,7 +114,7 @@ def ours(network: Network, mode: Any = None) -> Callable[[], float]:
         "dense": lambda x, w, bias: x.flatten(2) @ w + bias,
     }
     images, labels, *start = network.start()
-    weights = [pytensor.shared(value, borrow=True) for value in start]
+    weights = [po.shared(value) if mode else pytensor.shared(value, borrow=True) for value in start]
     x, answers = pt.ftensor4(), pt.lvector()
     loss = po.sparse_softmax_cross_entropy(network.run(functions, x, iter(weights)), answers).mean()
     updates = po.optim.sgd(loss, weights, RATE, momentum=MOMENTUM)
@@ -122,7 +122,9 @@ def ours(network: Network, mode: Any = None) -> Callable[[], float]:
     return lambda: float(step(images, labels))
 
 
-def pytorch(network: Network, channels_last: bool = False) -> Callable[[], float]:
+def pytorch(
+    network: Network, channels_last: bool = False, device: str = "cpu"
+) -> Callable[[], float]:
     # Here, so that the other measurements in a fresh process do without it.
     import torch
     import torch.nn.functional as F
@@ -138,10 +140,13 @@ def pytorch(network: Network, channels_last: bool = False) -> Callable[[], float
         t.contiguous(memory_format=torch.channels_last) if channels_last and t.ndim == 4 else t
         for t in map(torch.from_numpy, network.start())
     )
+    weights = [w.to(device) for w in weights]
     optimiser = torch.optim.SGD([w.requires_grad_() for w in weights], RATE, MOMENTUM, fused=True)
 
     def step() -> float:
-        loss = F.cross_entropy(network.run(functions, images, iter(weights)), labels)
+        loss = F.cross_entropy(
+            network.run(functions, images.to(device), iter(weights)), labels.to(device)
+        )
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

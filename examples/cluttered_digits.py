@@ -5,11 +5,12 @@ C. Kaynak (UCI Machine Learning Repository), which ships with scikit-learn.
 """
 
 import numpy as np
+from attention_network import CANVAS
 from scipy.ndimage import zoom
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-CANVAS, DIGIT, FRAGMENT, FRAGMENTS = 48, 16, 6, 4
+DIGIT, FRAGMENT, FRAGMENTS = 16, 6, 4
 
 
 class ClutteredDigits:

@@ -1,6 +1,7 @@
 """Convolution, pooling, attention cropping, losses and optimisers for PyTensor."""
 
 from pytensor_ops import backends, cuda, optim, rewrites, theano  # noqa: F401
+from pytensor_ops._shared import shared
 from pytensor_ops._version import __version__
 from pytensor_ops.ops import _vectorize  # noqa: F401
 from pytensor_ops.ops.activations import relu, relu6, sincos
@@ -61,6 +62,7 @@ __all__ = [
     "relu",
     "relu6",
     "runtime_info",
+    "shared",
     "sincos",
     "softmax",
     "softmax_cross_entropy",

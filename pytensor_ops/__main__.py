@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytensor_ops import cuda, runtime_info
-from pytensor_ops.cuda import _device, _nvrtc
+from pytensor_ops.cuda import _cublas, _cudnn, _device, _nvrtc
 
 
 def cuda_info() -> dict[str, Any]:
@@ -18,6 +18,13 @@ def cuda_info() -> dict[str, Any]:
         _device.check_usable()
     except RuntimeError as error:
         return info | {"cuda": f"not usable: {error}"}
+    for library in (_cublas.LIBRARY, _cudnn.LIBRARY):
+        try:
+            with _device.gpu():
+                library.is_chosen(True)
+            info[library.name] = "usable"
+        except RuntimeError as error:
+            info[library.name] = str(error)
     return info | {"cuda": "usable"}
 
 

@@ -16,6 +16,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor import TensorLike, TensorVariable
 
+from pytensor_ops._shared import DeviceSharedVariable, shared
 from pytensor_ops.ops._arguments import Arguments, cast
 from pytensor_ops.ops.optim import CheckGradients, Step
 
@@ -89,6 +90,8 @@ def _state(param: SharedVariable, index: int, slot: str) -> SharedVariable:
     like = np.int64(0) if slot == "step" else param.get_value(borrow=True)
     name = f"{param.name or f'param{index}'}/{slot}"
     # With a static shape, so that restoring a wrong array fails at once.
+    if isinstance(param, DeviceSharedVariable):
+        return shared(np.zeros(like.shape, like.dtype), name, shape=like.shape)
     return pytensor.shared(np.zeros(like.shape, like.dtype), name, shape=like.shape, borrow=True)
 
 

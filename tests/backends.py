@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.compile.mode import Mode, get_mode
 
+import pytensor_ops as po
 from pytensor_ops._native import library
 from pytensor_ops.ops._base import NativeOp
 from tests import gpu
@@ -23,6 +24,7 @@ MODES = {
     "cuda": QUICK.including("cuda_ops"),
     "cuda-numba": get_mode("NUMBA").including("cuda_ops"),
     "cuda-c": get_mode("CVM").including("cuda_ops"),
+    "cuda-mode": po.cuda.mode(strict=True),
     "jax": get_mode("JAX"),
     "pytorch": get_mode("PYTORCH"),
 }

@@ -18,7 +18,7 @@ settings.register_profile("quick", max_examples=200, derandomize=True, **QUIET)
 settings.register_profile("thorough", max_examples=5000, derandomize=True, **QUIET)
 settings.load_profile("quick")
 
-collect_ignore = ["test_pymc.py"] if sys.version_info < (3, 12) else []
+collect_ignore = ["test_pymc.py", "test_pytensor_ml.py"] if sys.version_info < (3, 12) else []
 
 pytensor.config.on_opt_error = "raise"
 pytensor.config.on_shape_error = "raise"
@@ -63,7 +63,7 @@ def device(request):
     return Backend(request.param)
 
 
-@pytest.fixture(params=named("numba", "c", "cuda", FRAMEWORK))
+@pytest.fixture(params=named("numba", "c", "cuda", "cuda-mode", FRAMEWORK))
 def backend(request):
     """Each linker and each set of kernels."""
     return Backend(request.param)

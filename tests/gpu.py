@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from pytensor_ops._native.library import core
-from pytensor_ops.cuda import _device, _kernels
+from pytensor_ops.cuda import _cublas, _cudnn, _device, _generated, _kernels
 from tests.cuda_sim import build
 
 # The simulator's library, once started.
@@ -26,7 +26,8 @@ def start(simulated):
             os.environ.update(build.environment())
         simulator = ctypes.CDLL(str(build.driver()))
         simulator.sim_launch_name.restype = ctypes.c_char_p
-        simulator.sim_bytes_in_use.restype = ctypes.c_long
+        for name in ("bytes_in_use", "transfer", "wait"):
+            getattr(simulator, f"sim_{name}").restype = ctypes.c_long
     # The pool rounds sizes up, which would hide overruns.
     _device.gpu().pooled = False
 
@@ -49,12 +50,40 @@ def variant(reverse=False, wide=False, tile=-1):
         core.po_cuda_override(False, -1)
 
 
+def watching(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+@contextmanager
+def library_calls():
+    """Mocks that count the products and the convolutions that the libraries are given."""
+    with watching(_cublas, "multiply") as products, watching(_cudnn.Plan, "__call__") as layers:
+        yield products, layers
+
+
+@contextmanager
+def driver_log():
+    """Afterwards, what the simulated driver was asked. A download's bytes are negative."""
+    kinds = ("allocation", "module", "transfer", "wait")
+    before, log = [getattr(simulator, f"sim_{kind}_count")() for kind in kinds], {}
+    yield log
+    for kind, first in zip(kinds, before, strict=True):
+        numbers = range(first, getattr(simulator, f"sim_{kind}_count")())
+        entry = getattr(simulator, f"sim_{kind}", None)
+        log[f"{kind}s"] = list(map(entry, numbers)) if entry else len(numbers)
+
+
 def calls(function, *values, variants):
     """A function's results in each variant, with proof that kernels gave them."""
     for options in variants:
         before = launch_count()
-        with variant(**options):
+        with (
+            variant(**options),
+            watching(_generated.Kernel, "launch") as generated,
+            library_calls() as handed,
+        ):
             results = function(*values)
         empty = not any(map(np.size, results if isinstance(results, list) else [results]))
-        assert empty or launch_count() > before, "no kernel was launched"
+        ran = launch_count() > before or generated.called or any(h.called for h in handed)
+        assert empty or ran, "no kernel was launched"
         yield results

@@ -12,17 +12,19 @@ from pathlib import Path
 from tests.processes import ROOT
 
 PYTEST = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
-# These two need packages that have nothing to do with the card.
+# These need packages that have nothing to do with the card.
 PYTEST += [
     "-m",
     "cuda and not huge",
     "--ignore=tests/test_install.py",
     "--ignore=tests/test_docs.py",
+    "--ignore=tests/test_pytensor_ml.py",
 ]
 SANITIZED = "test_linkers and float32 or ragged and float32 or multiplier or large_window"
+SANITIZED += " or test_reductions and float32 or test_indexing or test_products and float32"
 REHEARSED = "test_known_answers"
 # Seconds, which add up to under 9 minutes.
-TESTS, SANITIZER, PROBE, BENCHMARK = 240, 60, 20, 120
+TESTS, SANITIZER, PROBE, BENCHMARK = 200, 50, 20, 180
 
 
 def run(command, limit):

@@ -78,7 +78,8 @@ def predictive():
 def advi():
     rate = pm.adam(learning_rate=0.01)
     fit = pm.fit(2500, "advi", obj_optimizer=rate, random_seed=1, progressbar=False)
-    check({name: fit.mean_data[name].values for name in TRUTH})
+    drawn = fit.sample(2000, random_seed=1).posterior
+    check({name: drawn[name].values.mean((0, 1)) for name in TRUTH})
 
 
 METHODS = {

@@ -25,7 +25,7 @@ def test_readme_examples_print_what_they_say(capsys):
     assert promised and capsys.readouterr().out.splitlines() == promised
 
 
-@pytest.mark.parametrize("name", [*PUBLIC, *THEANO, *named("cuda.devices")])
+@pytest.mark.parametrize("name", [*PUBLIC, *THEANO, *named("cuda.devices", "cuda.mode")])
 def test_docstring_example(name):
     test = doctest.DocTestParser().get_doctest(attrgetter(name)(po).__doc__, {}, name, None, None)
     with pytensor.config.change_flags(mode=QUICK):

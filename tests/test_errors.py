@@ -269,7 +269,9 @@ def test_gradients_check_their_inputs_too(device, name):
             assert first_line(ValueError, function, *bad, value) == f"{name}: {message}"
 
 
-@pytest.mark.parametrize("mode", named(*(m for m in MODES if m not in ("jax", "pytorch"))))
+@pytest.mark.parametrize(
+    "mode", named(*(m for m in MODES if m not in ("cuda-mode", "jax", "pytorch")))
+)
 def test_output_too_large(mode):
     x = pt.tensor3()
     function = Backend(mode).function([x], po.conv1d(x, np.ones((1, 1, 1)), padding=2**46))

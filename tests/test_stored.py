@@ -33,6 +33,17 @@ def test_a_function_compiled_for_the_gpu_stays_there():
                 assert_close(result, value, 1e-11)
 
 
+@pytest.mark.cuda
+def test_training_resumes_from_shared_variables():
+    stored = [pickle.loads(gzip.decompress(path.read_bytes())) for path in fixtures()]
+    trainers = [trainer for each in stored for trainer in each.get("shared", [])]
+    for variables, step, following in trainers:
+        step()
+        for variable, value in zip(variables, following, strict=True):
+            assert_close(variable.get_value(), value, 1e-12)
+    assert len(trainers) >= 2
+
+
 def test_fixtures_give_their_recorded_results():
     stored = set()
     for path in fixtures():

@@ -130,11 +130,11 @@ int allocate_and_run(const po_call* call, int (*run)(const po_call*)) {
   return status;
 }
 
-int run_on_gpu(const po_call* call, bool on_host) {
+int run_on_gpu(const po_call* call, i64 card) {
   if (count_elements(call->outputs, call->n_outputs) == 0) return PO_OK;
   // Even without the GIL: this keeps a foreign thread's Python state alive between callbacks.
-  const GilRelease release(true);
-  return guarded(*call, [&] { cuda::run(*call, on_host); });
+  const GilRelease release(!card);
+  return guarded(*call, [&] { cuda::run(*call, card); });
 }
 
 }  // namespace
@@ -156,9 +156,9 @@ PO_EXPORT int po_run_cpu(const po_call* call) {
   return guarded(*call, [&] { find_kernel(*call).run_cpu(*call); });
 }
 
-PO_EXPORT int po_run_cuda(const po_call* call) { return run_on_gpu(call, true); }
+PO_EXPORT int po_run_cuda(const po_call* call) { return run_on_gpu(call, 0); }
 
-PO_EXPORT int po_launch_cuda(const po_call* call) { return run_on_gpu(call, false); }
+PO_EXPORT int po_launch_cuda(const po_call* call, int card) { return run_on_gpu(call, card); }
 
 PO_EXPORT int po_allocate_and_run_cpu(const po_call* call) {
   return allocate_and_run(call, po_run_cpu);

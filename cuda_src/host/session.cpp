@@ -16,7 +16,8 @@ constexpr i64 kBlocksPerMultiprocessor = 32;
 // Mirrored by _Request in pytensor_ops/cuda/_service.py.
 struct Request {
   enum Kind : i64 { kBegin, kAllocate, kCompile, kEnd } kind;
-  i64 value;  // Asks with bytes or a kernel's index. Answers with multiprocessors or an address.
+  // Asks with bytes or a kernel's index. Answers with an address, or to kBegin with a card.
+  i64 value;
   // Left as it is if a signal ends the callback before Python can catch that.
   i64 status = PO_INTERRUPTED;
   const char* text = "interrupted";  // The error, or the compiled kernel's symbol.
@@ -80,10 +81,11 @@ Launcher::Launcher(const char* name, void (*launch)(Session&, const po_call&))
   launchers = this;
 }
 
-void Session::run(void (*launcher)(Session&, const po_call&)) {
+void Session::run(void (*launcher)(Session&, const po_call&), i64 callers_card) {
   std::exception_ptr error;
   const auto attempt = [&] {
-    multiprocessors_ = ask(Request::kBegin).value;
+    const i64 card = callers_card ? callers_card : ask(Request::kBegin).value;
+    device_ = card % kMostDevices, multiprocessors_ = card / kMostDevices;
     launcher(*this, call_);
     // The first of these waits for the kernels, and so reports their faults.
     for (const auto& [to, from, bytes] : downloads_) {
@@ -99,11 +101,12 @@ void Session::run(void (*launcher)(Session&, const po_call&)) {
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  if (end_session()) fail(PO_INTERRUPTED, "interrupted");
+  if ((!callers_card || allocated_) && end_session()) fail(PO_INTERRUPTED, "interrupted");
   if (error) std::rethrow_exception(error);
 }
 
 void* Session::allocate(i64 bytes) {
+  allocated_ |= bytes > 0;
   return bytes ? reinterpret_cast<void*>(ask(Request::kAllocate, bytes).value) : nullptr;
 }
 
@@ -158,20 +161,21 @@ const void* Session::view(const po_tensor& tensor, Shape& strides) {
 
 void Session::launch(Compiled& kernel, i64 blocks, const void* argument) {
   if (blocks == 0) return;
-  if (!kernel.handle) kernel.handle = load(kernel);
+  auto& handle = kernel.handles[device_];
+  if (!handle) handle = load(kernel);
   void* arguments[] = {const_cast<void*>(argument)};
   const unsigned grid = std::min(blocks, multiprocessors_ * kBlocksPerMultiprocessor);
   // On the legacy default stream, so memory can go back to the pool while kernels still use it.
-  const int result = driver().cuLaunchKernel(kernel.handle, grid, 1, 1, kThreads, 1, 1, 0, nullptr,
-                                             arguments, nullptr);
+  const int result =
+      driver().cuLaunchKernel(handle, grid, 1, 1, kThreads, 1, 1, 0, nullptr, arguments, nullptr);
   if (result != 0) fail_in_driver(result, "launch " + kernel.expression);
   ++kernel.launches;
 }
 
-void run(const po_call& call, bool on_host) {
+void run(const po_call& call, i64 callers_card) {
   for (const Launcher* launcher = launchers; launcher; launcher = launcher->next) {
     if (std::strcmp(launcher->name, call.kernel) == 0) {
-      return Session(call, on_host).run(launcher->launch);
+      return Session(call, !callers_card).run(launcher->launch, callers_card);
     }
   }
   fail(PO_RUNTIME_ERROR, "there is no CUDA kernel '", call.kernel, "'; compile without cuda_ops");

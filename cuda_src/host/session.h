@@ -12,6 +12,8 @@
 
 namespace po::cuda {
 
+inline constexpr int kMostDevices = 64;  // As in pytensor_ops/cuda/_device.py.
+
 // A kernel that some launcher can start. Every one is listed, so that tests can compile them all.
 struct Compiled {
   Compiled(const char* file, const char* function, const char* mangled_struct, i64 size);
@@ -20,7 +22,7 @@ struct Compiled {
   // As C++: the kernel with its template arguments, and the struct that it takes.
   std::string expression, argument;
   i64 argument_size;
-  std::atomic<CUfunc_st*> handle{nullptr};
+  std::atomic<CUfunc_st*> handles[kMostDevices] = {};
   std::atomic<i64> launches{0};
 };
 
@@ -35,7 +37,7 @@ class Session {
   // `on_host` is where the call's arrays are. From there, an input is uploaded when asked for.
   Session(const po_call& call, bool on_host) : call_(call), on_host_(on_host) {}
   // Makes the context current around `launcher`, downloads, and frees everything.
-  void run(void (*launcher)(Session&, const po_call&));
+  void run(void (*launcher)(Session&, const po_call&), i64 callers_card);
 
   bool on_host() const { return on_host_; }
 
@@ -91,7 +93,8 @@ class Session {
 
   const po_call& call_;
   const bool on_host_;
-  i64 multiprocessors_ = 0;
+  bool allocated_ = false;
+  i64 device_ = 0, multiprocessors_ = 0;
   std::vector<Download> downloads_;
 };
 
@@ -115,6 +118,8 @@ struct Overrides {
 };
 extern Overrides overrides;
 
-void run(const po_call& call, bool on_host);
+// A card is its multiprocessors times kMostDevices, plus its index. A caller that gives one has
+// made it current, and has the arrays there.
+void run(const po_call& call, i64 callers_card);
 
 }  // namespace po::cuda

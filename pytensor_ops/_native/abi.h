@@ -46,8 +46,8 @@ PO_EXPORT int po_run_cpu(const po_call* call);
 // The same on the GPU: uploads the inputs, launches the kernels and downloads the outputs.
 PO_EXPORT int po_run_cuda(const po_call* call);
 // Only launches, on the legacy default stream. The arrays are on the device, but for those
-// that say what shape an output has.
-PO_EXPORT int po_launch_cuda(const po_call* call);
+// that say what shape an output has. `card` is current: see cuda_src/host/session.h.
+PO_EXPORT int po_launch_cuda(const po_call* call, int card);
 // These two validate and run, into outputs that the caller must give to po_free on success. An
 // output whose `data` is set to an input's keeps that, if the input is dense and of its shape.
 PO_EXPORT int po_allocate_and_run_cpu(const po_call* call);

@@ -1,9 +1,10 @@
-"""Running our Ops on an NVIDIA GPU, for a mode that includes "cuda_ops".
+"""Running on an NVIDIA GPU: whole functions in the "CUDA" mode, or our Ops alone by "cuda_ops".
 
 Importing this loads nothing of CUDA; the first call that needs it does.
 """
 
 from pytensor_ops.cuda import _service  # noqa: F401
 from pytensor_ops.cuda._device import devices
+from pytensor_ops.cuda._mode import mode
 
-__all__ = ["devices"]
+__all__ = ["devices", "mode"]

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import threading
+import weakref
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ _FORKED = (
 )
 # Our kernels take their argument as a __grid_constant__.
 _OLDEST_ARCHITECTURE = 70
+_MOST_DEVICES = 64  # As in host/session.h.
 
 
 class Device(NamedTuple):
@@ -103,9 +105,12 @@ def driver_version() -> tuple[int, int]:
     return major, rest // 10
 
 
-def check_usable() -> int:
-    """Check that NVRTC can compile for the first device, and give its architecture, such as 90."""
-    name, (major, minor), _ = devices()[0]
+def check_usable(index: int = 0) -> int:
+    """Check that NVRTC can compile for a device, and give its architecture, such as 90."""
+    found = devices()[:_MOST_DEVICES]
+    if index >= len(found):
+        raise RuntimeError(f"there is no device {index}: the driver lists {len(found)}")
+    name, (major, minor), _ = found[index]
     architecture, driver, compiler = 10 * major + minor, driver_version()[0], _nvrtc.version()[0]
     if compiler > driver:
         raise RuntimeError(
@@ -125,30 +130,80 @@ def check_usable() -> int:
     return architecture
 
 
-class Gpu:
-    """The first device's primary context, which PyTorch and CuPy share, and a memory pool."""
-
+class _Entered(threading.local):
     def __init__(self) -> None:
-        self.architecture = check_usable()
+        self.stack: list[Gpu] = []
+
+
+entered = _Entered()
+
+
+def current() -> "Gpu":
+    """That of the innermost `with`."""
+    return entered.stack[-1]
+
+
+class Block:
+    """Device memory that lives for as long as this does, and may be dropped anywhere."""
+
+    __slots__ = "__weakref__", "pointer"
+
+    def __init__(self, pointer: int) -> None:
+        self.pointer = pointer
+
+
+class Gpu:
+    """A device's primary context, which PyTorch and CuPy share, and a memory pool."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.architecture = index, check_usable(index)
         self.driver = driver = pycuda_driver()
-        device = driver.Device(0)
+        device = driver.Device(index)
         self.multiprocessors = int(device.multiprocessor_count)
+        self.card = self.multiprocessors * _MOST_DEVICES + index
         self.context = device.retain_primary_context()
         with self:
             self.pool = driver.DeviceMemoryPool()
         self.pooled = int(os.environ.get("PYTENSOR_OPS_POOL_MB") or 1) > 0
-        atexit.register(self._close)
+        self._lent: dict[weakref.ref[Block], Any] = {}
+        self._dropped: list[weakref.ref[Block]] = []
 
     # A context left current would abort the process at exit, so it is pushed for each use.
     def __enter__(self) -> "Gpu":
-        self.context.push()
+        # Ctrl-C shows after a call returns, so each push is paired with its entry in the stack.
+        try:
+            self.context.push()
+        except KeyboardInterrupt:
+            self.context.pop()
+            raise
+        entered.stack += [self]
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self.context.pop()
+        del entered.stack[-1]
+        # After a kernel's fault the driver may refuse, and that fault is the error to report.
+        try:
+            self.context.pop()
+        except self.driver.Error:
+            return
+
+    def block(self, size: int) -> Block:
+        """PyCUDA's pool aborts if memory comes back with no context current, so that waits."""
+        allocation = self.allocate(size)
+        block = Block(int(allocation))
+        self._lent[weakref.ref(block, self._dropped.append)] = allocation
+        return block
+
+    def collect(self) -> None:
+        while self._dropped:
+            try:
+                del self._lent[self._dropped.pop()]
+            except IndexError:  # Another thread took the last.
+                return
 
     def allocate(self, size: int) -> Any:
         """Uninitialised memory, which must also be freed while the context is current."""
+        self.collect()
         try:
             return self.pool.allocate(size) if self.pooled else self.driver.mem_alloc(size)
         except self.driver.MemoryError as error:
@@ -164,31 +219,40 @@ class Gpu:
                 "on the CPU meanwhile, and report this with the output of `python -m pytensor_ops`."
             ) from error
 
-    def _close(self) -> None:
-        if _started_in == os.getpid():
-            with self:
-                self.pool.stop_holding()
-            self.context.detach()
 
-
-_gpu: Gpu | None = None
+_gpus: dict[int, Gpu] = {}
 _opening = threading.Lock()
 
 
-def gpu() -> Gpu:
-    global _gpu
+def gpu(index: int = 0) -> Gpu:
     pycuda_driver()
     with _opening:
-        if _gpu is None:
-            _gpu = Gpu()
-    return _gpu
+        if index not in _gpus:
+            _gpus[index] = Gpu(index)
+    return _gpus[index]
+
+
+# On import, so that a user's own handler, which may save parameters, runs before it.
+@atexit.register
+def _close() -> None:
+    if _started_in != os.getpid():
+        return
+    while entered.stack:  # Left by a Ctrl-C just as a `with` ended.
+        current().__exit__()
+    for device in _gpus.values():
+        with device:
+            device.collect()
+            device.pool.stop_holding()
+        device.context.detach()
 
 
 def release_memory() -> int:
-    """Give the pool's idle blocks back to the driver, and return their size."""
-    if _gpu is None or _started_in != os.getpid():
-        return 0
-    with _gpu:
-        before = _gpu.pool.managed_bytes
-        _gpu.pool.free_held()
-        return int(before - _gpu.pool.managed_bytes)
+    """Give the pools' idle blocks back to the driver, and return their size."""
+    released = 0
+    for device in list(_gpus.values()) if _started_in == os.getpid() else []:
+        with device:
+            before = device.pool.managed_bytes
+            device.collect()
+            device.pool.free_held()
+            released += int(before - device.pool.managed_bytes)
+    return released

@@ -72,14 +72,19 @@ def cubin(kernel: CudaKernel, architecture: int) -> Cubin:
                       po::cuda::kSame<decltype(&{kernel.expression}), void (*)({kernel.argument})>,
                       "the kernel does not match its launcher");
     """
-    recipe = source, included_files(kernel.file), kernel.expression, options(architecture)
+    return compiled(source, [kernel.file], kernel.expression, architecture)
+
+
+def compiled(source: str, includes: list[str], expression: str, architecture: int) -> Cubin:
+    files = {name: text for top in includes for name, text in included_files(top).items()}
+    recipe = source, files, expression, options(architecture)
     key = sha256(repr((recipe, _nvrtc.version())).encode()).hexdigest()
     path = _cache_folder() / f"{key}.cubin"
-    compiled = _load(path)
-    if compiled is None:
-        compiled = _nvrtc.compile_kernel(*recipe)
-        _store(path, compiled)
-    return compiled
+    found = _load(path)
+    if found is None:
+        found = _nvrtc.compile_kernel(*recipe)
+        _store(path, found)
+    return found
 
 
 def _cache_folder() -> Path:

@@ -6,6 +6,8 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
+from pytensor_ops.cuda._driver import declare
+
 _Texts = POINTER(c_char_p)
 # Each returns a status. tests/cuda/test_declarations.py checks them against nvrtc.h.
 PARAMETERS: dict[str, list[Any]] = {
@@ -42,9 +44,7 @@ def _library() -> ctypes.CDLL:
             f"NVRTC was not found ({str(error).splitlines()[0]}). Install pytensor_ops[cuda13], "
             "or pytensor_ops[cuda12] if the driver is older than 580."
         ) from error
-    for name, parameters in PARAMETERS.items():
-        getattr(library, name).argtypes = parameters
-    return library
+    return declare(library, PARAMETERS)
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -43,14 +43,18 @@ class _Session(threading.local):
         except self.gpu.driver.Error:
             self.is_current = False
             raise
-        return self.gpu.multiprocessors, ""
+        return self.gpu.card, ""
+
+    def _card(self) -> Any:
+        """A function in the "CUDA" mode makes its own device current, and does not `begin`."""
+        return self.gpu if self.is_current else _device.current()
 
     def allocate(self, size: int) -> tuple[int, str]:
-        self.blocks.append(self.gpu.allocate(size))
+        self.blocks.append(self._card().allocate(size))
         return int(self.blocks[-1]), ""
 
     def compile(self, index: int) -> tuple[int, str]:
-        cubin = _kernels.cubin(_kernels.all_kernels()[index], self.gpu.architecture)
+        cubin = _kernels.cubin(_kernels.all_kernels()[index], self._card().architecture)
         self.image = ctypes.create_string_buffer(cubin.image)
         return ctypes.addressof(self.image), cubin.symbol
 
@@ -80,8 +84,10 @@ def _serve(pointer: Any) -> None:
         status, text = _STATUS[kind], str(error)
     except KeyboardInterrupt:
         return  # The request starts out as interrupted.
-    _session.text = ctypes.create_string_buffer(text.encode(errors="replace"))
-    request.text, request.status = ctypes.addressof(_session.text), status
+    if text or status:
+        _session.text = ctypes.create_string_buffer(text.encode(errors="replace"))
+        request.text = ctypes.addressof(_session.text)
+    request.status = status
 
 
 core.po_cuda_use_service(_serve)

@@ -54,6 +54,14 @@ class WindowOp(NativeOp):
         more = {"full": span - 1, "half": span // 2}.get(self.padding_mode, 0)
         return span, before + more, after + more
 
+    def padding_at(self, axis: int, size: int, out: int, kernel: int) -> tuple[int, int]:
+        """Before and after, once the sizes are known."""
+        span, before, after = self.span_and_padding(axis, kernel)
+        if self.padding_mode != "same":
+            return before, after
+        total = max(0, (out - 1) * self.stride[axis] + span - size)
+        return total // 2, total - total // 2
+
     def output_size(self, axis: int, size: Any, kernel: Any, ceil_mode: bool = False) -> Any:
         stride = self.stride[axis]
         if self.padding_mode == "same":

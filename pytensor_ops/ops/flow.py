@@ -19,9 +19,8 @@ def _neighbours(x: TensorVariable, axis: int) -> tuple[TensorVariable, TensorVar
     def part(start: int | None, stop: int | None) -> TensorVariable:
         return x[(..., slice(start, stop), *[slice(None)] * (-1 - axis))]
 
-    before = pt.concatenate([part(None, 1), part(None, -1)], axis)
-    after = pt.concatenate([part(1, None), part(-1, None)], axis)
-    return pt.specify_shape(before, x.type.shape), pt.specify_shape(after, x.type.shape)
+    # Not a concatenation, whose gradient JAX can take only with static sizes.
+    return part(1, None).set(part(None, -1)), part(None, -1).set(part(1, None))
 
 
 def _slope(x: TensorVariable, axis: int) -> TensorVariable:

@@ -8,6 +8,7 @@ from pytensor_ops.rewrites import (  # noqa: F401
     in_place,
     jax_shapes,
     loss,
+    shared_values,
     softmax,
     unused_outputs,
 )

@@ -3,12 +3,14 @@
 import ctypes
 import re
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from pytensor_ops.cuda import _kernels, _nvrtc
+from pytensor_ops.cuda import _cublas, _cudnn, _driver, _kernels, _nvrtc
 from tests.cuda_sim.build import cxx, nvidia_headers
-from tests.processes import ROOT
+from tests.processes import ROOT, python
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulator]
 
@@ -22,12 +24,15 @@ template <class T> struct Plain<T*> { using Type = plain<T>*; };
 template <class R, class... P> struct Plain<R(P...)> { using Type = plain<R>(plain<P>...); };
 #define SAME(...) static_assert(std::is_same_v<__VA_ARGS__>);
 #define TEXT(name) #name
+#define EXPANDED(name) TEXT(name)
 """
 
 
 def check(package, source):
-    folders = [f"-I{nvidia_headers(package)}", f"-I{ROOT / 'cuda_src'}"]
-    cxx("-fsyntax-only", *folders, "-xc++", "-", source=PLAIN + source)
+    folders = [*map(nvidia_headers, (package, "nvidia-cuda-runtime")), ROOT / "cuda_src"]
+    cxx(
+        "-fsyntax-only", *(f"-I{folder}" for folder in folders), "-xc++", "-", source=PLAIN + source
+    )
 
 
 def check_driver(calls):
@@ -59,9 +64,23 @@ def test_a_wrong_symbol_or_type_would_be_noticed(wrong):
         check_driver(f"CHECK(cuMemFree, {wrong})")
 
 
+# The same again with every pointer as void*, for the libraries whose handles we do not name.
+OPAQUE = """
+template <class T> struct Opaque { using Type = plain<T>; };
+template <class T> struct Opaque<T*> {
+  static constexpr bool kKept = std::is_same_v<plain<T>, int> || std::is_same_v<plain<T>, size_t>;
+  using Type = std::conditional_t<kKept, plain<T>*, void*>;
+};
+template <class R, class... P> struct Opaque<R(P...)> {
+  using Type = plain<R>(typename Opaque<P>::Type...);
+};
+"""
+NAMES = {ctypes.c_int: "int", ctypes.c_uint: "unsigned", ctypes.c_size_t: "size_t"}
+
+
 def c_type(kind):
-    names = {ctypes.c_int: "int", ctypes.c_size_t: "size_t", ctypes.c_char_p: "char*"}
-    return (names | {ctypes.c_void_p: "nvrtcProgram"}).get(kind) or f"{c_type(kind._type_)}*"
+    names = NAMES | {ctypes.c_char_p: "char*", ctypes.c_void_p: "nvrtcProgram"}
+    return names.get(kind) or f"{c_type(kind._type_)}*"
 
 
 def test_nvrtc_calls():
@@ -72,11 +91,64 @@ def test_nvrtc_calls():
     check("nvidia-cuda-nvrtc", "\n".join(["#include <nvrtc.h>", *lines]))
 
 
+def check_module(module, header, package, more=()):
+    """A module's PARAMETERS and CONSTANTS. ctypes cannot tell `long` from `long long`."""
+
+    def opaque(kind):
+        if kind in (ctypes.POINTER(ctypes.c_int), ctypes.POINTER(ctypes.c_size_t)):
+            return c_type(kind)
+        return (NAMES | {ctypes.c_long: "long"}).get(kind, "void*")
+
+    lines = [
+        "template <> struct Plain<long long> { using Type = long; };",
+        "template <> struct Plain<unsigned long long> { using Type = size_t; };",
+        OPAQUE,
+        f"#include <{header}>",
+        *(f"static_assert({name} == {value});" for name, value in module.CONSTANTS.items()),
+        *more,
+    ]
+    for name, parameters in module.PARAMETERS.items():
+        lines += [
+            f"SAME(Opaque<decltype({name})>::Type, int({', '.join(map(opaque, parameters))}))",
+            f'static_assert(std::string_view(EXPANDED({name})) == "{name}");',
+        ]
+    check(package, "\n".join(lines))
+
+
+def test_the_driver_calls_made_from_python():
+    check_module(_driver, "cuda.h", "nvidia-cuda-runtime")
+    wrong = SimpleNamespace(CONSTANTS={}, PARAMETERS={"cuMemFree": [ctypes.c_ulonglong]})
+    with pytest.raises(RuntimeError, match=r"static.assert"):
+        check_module(wrong, "cuda.h", "nvidia-cuda-runtime")
+
+
+if sys.version_info >= (3, 12):  # The libraries are installed for one Python only.
+
+    def test_cublas_calls():
+        check_module(_cublas, "cublas_v2.h", "nvidia-cublas")
+
+    def test_cudnn_calls():
+        own, facts = _cudnn.Performance, []
+        for way in ("Fwd", "BwdData", "BwdFilter"):
+            struct = f"cudnnConvolution{way}AlgoPerf_t"
+            facts.append(f"static_assert(sizeof({struct}) == {ctypes.sizeof(own)});")
+            for name, _ in own._fields_:
+                offset = getattr(own, name).offset
+                facts.append(f"static_assert(offsetof({struct}, {name}) == {offset});")
+        check_module(_cudnn, "cudnn.h", "nvidia-cudnn-cu13", facts)
+
+    def test_the_real_cudnn_takes_our_descriptors():
+        counts = python("-m", "tests.cuda.real_descriptors", PYTENSOR_OPS_CUDNN="").split()
+        accepted, asymmetric = map(int, counts)
+        assert accepted > 200 and asymmetric > 20
+
+
 def declarations():
     """The text that both compilers read, by file: the headers, and the top of each .cu file."""
     files = {
         str(path.relative_to(_kernels.SOURCES)): path.read_text()
         for path in _kernels.SOURCES.rglob("*.*")
+        if path.parent.name != "graph"  # Python packs those structs.
     }
     for name in [name for name in files if name.endswith(".cu")]:
         top, found, _ = files.pop(name).partition("#ifdef __CUDACC_RTC__")

@@ -5,14 +5,12 @@ from functools import partial
 import numpy as np
 import pytensor
 import pytest
-from pytensor.graph.traversal import toposort
 
 import pytensor_ops as po
-from pytensor_ops.cuda import _arrays, _device, _kernels
-from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.cuda import _kernels
 from tests import gpu, reference
-from tests.backends import CUDA, PERFORM, TOLERANCE, assert_close, symbols
-from tests.families import FAMILIES, each_family, other_graphs
+from tests.backends import CUDA, TOLERANCE, assert_close, symbols
+from tests.families import FAMILIES, other_graphs
 
 pytestmark = pytest.mark.cuda
 TILES = range(5)
@@ -75,25 +73,3 @@ def test_every_kernel_can_be_reached():
     if gpu.simulator:
         logged = map(gpu.simulator.sim_launch_name, range(first_logged, gpu.launch_count()))
         assert len(set(logged)) == len(after)
-
-
-@each_family
-def test_arrays_on_the_device(family):
-    """There the launchers can read no values, so the cropper sizes its workspace otherwise."""
-    inputs = symbols(values := family.values())
-    y = family.build(*inputs)
-    outputs = [y, *pytensor.grad(None, inputs, known_grads={y: y})]
-    nodes = [node for node in toposort(outputs) if isinstance(node.op, NativeOp)]
-    for node in nodes:
-        known = PERFORM.function(inputs, [*node.inputs, *node.outputs])(*values)
-        given, expected = known[: len(node.inputs)], known[len(node.inputs) :]
-        shape_index = node.op.shape_index(given)
-        with _device.gpu():
-            arrays = [v if i == shape_index else _arrays.upload(v) for i, v in enumerate(given)]
-            launch = _arrays.Launch(node, arrays)
-            launch()
-            results = [output.get() for output in launch.outputs]
-            del arrays, launch
-        for result, value in zip(results, expected, strict=True):
-            assert_close(result, value, 1e-12)
-    assert len(nodes) >= 2

@@ -1,6 +1,7 @@
 """Starting CUDA, failing to, and cleaning up."""
 
 import ctypes
+import gc
 import logging
 import os
 import re
@@ -149,13 +150,20 @@ attempt()"""
     assert run(source) == ["0.5", "None", "0.5"]
 
 
+@pytest.fixture
+def nothing_left_over():
+    """Of other tests' functions and variables."""
+    gc.collect()
+    po.release_memory()
+
+
 def assert_nothing_is_held():
     assert gpu.simulator.sim_bytes_in_use() == gpu.simulator.sim_context_depth() == 0
 
 
 @simulated
 @each_linker
-def test_failures_leak_nothing_and_the_function_recovers(mode, monkeypatch):
+def test_failures_leak_nothing_and_the_function_recovers(mode, monkeypatch, nothing_left_over):
     function = lrn_function(mode)
     expected = function(X)
     for setting, value, kind, message in [
@@ -192,7 +200,7 @@ def test_more_than_the_card_holds(pooled, monkeypatch):
 
 
 @simulated
-def test_a_steady_loop_allocates_nothing_from_the_driver(monkeypatch):
+def test_a_steady_loop_allocates_nothing_from_the_driver(monkeypatch, nothing_left_over):
     monkeypatch.setattr(_device.gpu(), "pooled", True)
     function = lrn_function("cuda")
     expected, count = function(X), gpu.simulator.sim_allocation_count()

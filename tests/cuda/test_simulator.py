@@ -72,9 +72,10 @@ def test_a_call_without_a_context_is_refused():
 
 
 def test_under_asan_and_ubsan():
-    tests = ["tests/ops", "tests/cuda/test_kernels.py"]
+    tests = ["tests/ops", "tests/cuda/test_kernels.py", "tests/cuda/mode"]
     subset = (
         "linkers or huge_ or empty or far_or_tiny or large_window or ragged and float32 or reached"
+        " or test_reductions and float32 or apart or test_products and False and float32"
     )
     done = subprocess.run(
         [
@@ -112,6 +113,7 @@ def test_rehearsal_of_the_gpu_check(tmp_path):
     python("-m", "tests.gpu_check", "--report", report, status=1, PATH=path)
     text = report.read_text()
     assert "no evidence about hardware" in text and "| crop_digits |" in text
+    assert "| lenet |" in text and "cudnn:" in text
     assert re.findall(r"^- (.*): (passed|FAILED|results agree)", text, re.MULTILINE) == [
         ("Tests", "passed"),
         ("compute-sanitizer memcheck", "passed"),

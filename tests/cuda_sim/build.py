@@ -67,6 +67,26 @@ def driver():
     return library("libcuda.so.1", depends, build)
 
 
+def kernel_flags(sanitized, level):
+    flags = [*KERNEL_FLAGS, *(SANITIZED if sanitized else [level]), "-fPIC"]
+    # Generated kernels, and those with a planted fault, share their symbols with others.
+    return flags + (["-fno-gnu-unique"] if "clang" not in cxx("--version") else [])
+
+
+def for_generated_kernels(sanitized):
+    """The command with which the driver builds them, and where to."""
+    flags, against = [*kernel_flags(sanitized, "-O1"), "-fwrapv"], driver()
+    headers = [p.read_text() for p in sorted(_kernels.SOURCES.rglob("*.*h"))]
+
+    def precompile(path):
+        cxx(*flags, "-xc++-header", HERE / "cuda_language.h", "-o", path)
+
+    folder = library("cuda_language.h.gch", [flags, headers, against], precompile).parent
+    command = [*CXX, *flags, "-shared", *(f"-I{f}" for f in (folder, HERE, _kernels.SOURCES))]
+    command += ["-include", "cuda_language.h", "-xc++", "-", "-xnone", str(against)]
+    return {"CUDA_SIM_COMPILE": f"LD_PRELOAD= {shlex.join(command)}", "CUDA_SIM_BUILT": str(folder)}
+
+
 def kernels(file, sanitized=False, edit=None, only=""):
     """Every kernel of a .cu file whose expression holds `only`. `edit` may plant a fault."""
     files = _kernels.included_files(file)
@@ -75,10 +95,7 @@ def kernels(file, sanitized=False, edit=None, only=""):
     entries = "".join(f"sim::entry(&{expression}), " for expression in sorted(own))
     source = f"""#include "cuda_language.h"\n#line 1 "{file}"\n{text}
         extern "C" {{ sim::Entry sim_entries[] = {{{entries}{{}}}}; }}"""
-    flags = [*KERNEL_FLAGS, *(SANITIZED if sanitized else ["-O2"]), "-shared", "-fPIC"]
-    # Libraries with a planted fault have the same symbols as the real ones.
-    flags += ["-fno-gnu-unique"] if "clang" not in cxx("--version") else []
-    against = driver()
+    flags, against = [*kernel_flags(sanitized, "-O2"), "-shared"], driver()
 
     def build(path):
         folders = [f"-I{HERE}", f"-I{_kernels.SOURCES}"]
@@ -94,6 +111,8 @@ def environment(sanitized=False):
         libraries = list(pool.map(lambda file: str(kernels(file, sanitized)), files))
     search = [str(driver().parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     variables = {"LD_LIBRARY_PATH": ":".join(search), "CUDA_SIM_KERNELS": ":".join(libraries)}
+    variables |= for_generated_kernels(sanitized)
+    variables |= dict.fromkeys(["PYTENSOR_OPS_CUBLAS", "PYTENSOR_OPS_CUDNN"], str(driver()))
     if sanitized:
         # ASan must come first, and finds the C++ library's functions only if that is there too.
         first = [cxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]

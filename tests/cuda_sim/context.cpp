@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <vector>
 
 #include "state.h"
 
@@ -12,10 +13,12 @@ namespace {
 
 std::mutex mutex;
 pid_t initialised_in = 0;
-int retained = 0;
+// A device's context is the address of its count here.
+int retained[8] = {};
 CUresult fault = CUDA_SUCCESS;
-thread_local int depth = 0;  // Of this thread's stack of contexts.
-const CUcontext kPrimary = reinterpret_cast<CUcontext>(&retained);
+// This thread's stack of contexts, as devices.
+thread_local int stack[256], depth = 0;
+auto& waits = *new std::vector<long>;
 
 CUresult started() {
   return initialised_in == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
@@ -57,8 +60,11 @@ long setting(const char* name, long otherwise) {
   return value && *value ? std::atol(value) : otherwise;
 }
 
+int current_device() { return depth > 0 ? stack[depth - 1] : -1; }
+
 Call::Call() : lock(mutex), status(started()) {
-  if (!status) status = depth > 0 && retained > 0 ? fault : CUDA_ERROR_INVALID_CONTEXT;
+  if (!status)
+    status = depth > 0 && retained[current_device()] > 0 ? fault : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult refuse(CUresult result, const char* reason) {
@@ -73,6 +79,9 @@ void poison(CUresult result, const char* reason) { fault = refuse(result, reason
 using namespace sim;
 
 extern "C" int sim_context_depth() { return depth; }
+// The streams that the host has waited for, with 0 for a whole context.
+extern "C" long sim_wait_count() { return waits.size(); }
+extern "C" long sim_wait(long index) { return waits[index]; }
 
 CUresult cuGetErrorName(CUresult result, const char** name) {
   return *name = name_of(result).name, CUDA_SUCCESS;
@@ -92,10 +101,10 @@ CUresult cuInit(unsigned) {
   return started();
 }
 
-CUresult cuDeviceGetCount(int* count) { return *count = 1, started(); }
+CUresult cuDeviceGetCount(int* count) { return *count = setting("DEVICES", 1), started(); }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
-  return *device = ordinal, ordinal ? CUDA_ERROR_INVALID_VALUE : started();
+  return *device = ordinal, ordinal >= setting("DEVICES", 1) ? CUDA_ERROR_INVALID_VALUE : started();
 }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice) {
@@ -133,27 +142,34 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   }
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   const Call call;
-  return ++retained, *context = kPrimary, started();
+  return ++retained[device], *context = reinterpret_cast<CUcontext>(retained + device), started();
 }
 
-CUresult cuDevicePrimaryCtxRelease(CUdevice) {
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   const Call call;
-  return retained-- > 0 ? started() : CUDA_ERROR_INVALID_CONTEXT;
+  return retained[device]-- > 0 ? started() : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
   if (started()) return started();
-  return context == kPrimary ? (++depth, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
+  const size_t device = reinterpret_cast<int*>(context) - retained;
+  if (device >= std::size(retained) || depth == std::size(stack)) return CUDA_ERROR_INVALID_CONTEXT;
+  return stack[depth++] = device, CUDA_SUCCESS;
 }
 
 CUresult cuCtxPopCurrent(CUcontext* context) {
   if (depth == 0) return CUDA_ERROR_INVALID_CONTEXT;
-  if (context) *context = kPrimary;
+  if (context) *context = reinterpret_cast<CUcontext>(retained + current_device());
   return --depth, started();
 }
 
-CUresult cuCtxGetDevice(CUdevice* device) { return *device = 0, Call().status; }
+CUresult cuCtxGetDevice(CUdevice* device) { return *device = current_device(), Call().status; }
 
-CUresult cuCtxSynchronize() { return Call().status; }
+CUresult cuStreamSynchronize(CUstream stream) {
+  const Call call;
+  return waits.push_back(reinterpret_cast<long>(stream)), call.status;
+}
+
+CUresult cuCtxSynchronize() { return cuStreamSynchronize(nullptr); }

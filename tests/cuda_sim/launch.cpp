@@ -1,10 +1,12 @@
 // Modules, launches and events.
 //
 // A module is a real cubin from NVRTC, which says what its kernel needs. What runs is the function
-// of the same mangled name in the libraries that $CUDA_SIM_KERNELS lists.
+// of the same mangled name in the libraries that $CUDA_SIM_KERNELS lists. A generated kernel's
+// cubin carries its source, which $CUDA_SIM_COMPILE builds into the folder $CUDA_SIM_BUILT.
 #include <dlfcn.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstring>
@@ -18,7 +20,8 @@
 #include "threads.h"
 
 struct CUfunc_st {
-  std::string name;
+  std::string name, source;
+  int device;
   unsigned registers, most_threads, shared_bytes, argument_size;
   const sim::Entry* entry;
   std::vector<std::pair<char*, size_t>> shared_arrays;
@@ -43,6 +46,7 @@ constexpr unsigned kBlockRegisters = 64 << 10, kBlockSharedBytes = 48 << 10;
 constexpr unsigned kReservedSharedBytes = 1024;
 
 auto& launch_log = *new std::vector<const CUfunc_st*>;
+long modules_loaded = 0;
 
 // A record is a format, an attribute and 16 bits: its value, or the size of the words after it.
 // Where all functions share a section, the first word is a `symbol`'s index.
@@ -71,9 +75,28 @@ void find_shared_arrays(const std::string& path, char* base, CUfunc_st& function
   });
 }
 
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+// The source's first line is a comment that names the kernel.
+std::string built_from(const std::string& source) {
+  const std::string path =
+      variable("CUDA_SIM_BUILT") + "/" + std::to_string(std::hash<std::string>()(source)) + ".so";
+  if (access(path.c_str(), R_OK) == 0) return path;
+  const std::string draft = path + std::to_string(getpid());
+  FILE* compiler = popen((variable("CUDA_SIM_COMPILE") + " -o '" + draft + "'").c_str(), "w");
+  const std::string kernel = source.substr(2, source.find('\n') - 2);
+  std::fprintf(compiler, "%s extern \"C\" { sim::Entry sim_entries[] = {sim::entry(&%s), {}}; }\n",
+               source.c_str(), kernel.c_str());
+  if (pclose(compiler) == 0) std::rename(draft.c_str(), path.c_str());
+  return path;
+}
+
 bool find_code(CUfunc_st& function) {
-  const char* listed = std::getenv("CUDA_SIM_KERNELS");
-  std::istringstream paths(listed ? listed : "");
+  std::istringstream paths(function.source.empty() ? variable("CUDA_SIM_KERNELS")
+                                                   : built_from(function.source));
   for (std::string path; std::getline(paths, path, ':');) {
     void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (!library) return refuse(CUDA_SUCCESS, dlerror()), false;
@@ -133,6 +156,7 @@ void run_guarded(const CUfunc_st& function, const void* argument, unsigned block
 
 using namespace sim;
 
+extern "C" long sim_module_count() { return modules_loaded; }
 extern "C" long sim_launch_count() { return launch_log.size(); }
 extern "C" const char* sim_launch_name(long index) { return launch_log[index]->name.c_str(); }
 
@@ -149,6 +173,11 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     return refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "the cubin is for another architecture");
   }
   *module = new CUmod_st;
+  ++modules_loaded;
+  std::string source;
+  cubin.for_each_symbol([&](std::string_view name, const Elf64_Sym& symbol) {
+    if (name == "po_source") source = cubin.contents(".nv.global.init").data() + symbol.st_value;
+  });
   int index = -1;
   cubin.for_each_symbol([&](std::string_view symbol, const Elf64_Sym&) {
     ++index;
@@ -157,7 +186,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     if (info.empty()) return;
     const Elf64_Shdr* shared = cubin.find(".nv.shared." + name);
     CUfunc_st& function = (*module)->functions[name];
-    function.name = name;
+    function.name = name, function.source = source, function.device = current_device();
     function.registers = attribute(cubin.contents(".nv.info"), kRegisters, index, 0);
     function.most_threads = attribute(info, kMostThreads, -1, 1024);
     function.shared_bytes = shared ? shared->sh_size : 0;
@@ -194,6 +223,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         CUstream stream, void** arguments, void** extra) {
   const Call call;
   if (call.status) return call.status;
+  if (function->device != current_device()) {
+    return refuse(CUDA_ERROR_INVALID_CONTEXT, "the kernel was loaded on another device");
+  }
   if (grid_x - 1 >= 0x7fffffff || grid_y - 1 >= 65535 || grid_z - 1 >= 65535) {
     return refuse(CUDA_ERROR_INVALID_VALUE, "the grid is empty or too large");
   }
@@ -209,7 +241,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return refuse(CUDA_ERROR_NOT_SUPPORTED, "only plain one-dimensional launches are simulated");
   }
   launch_log.push_back(function);
-  run_guarded(*function, arguments[0], grid_x, threads);
+  if (!setting("DRY", 0)) run_guarded(*function, arguments[0], grid_x, threads);
   return CUDA_SUCCESS;
 }
 

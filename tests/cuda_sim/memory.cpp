@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <vector>
 
 #include "state.h"
 
@@ -24,6 +25,7 @@ const size_t kPage = sysconf(_SC_PAGESIZE);
 struct Allocation {
   unsigned char *pages, *data;  // There is a guard page on either side of `pages`.
   size_t mapped, size;
+  int device;
 
   void allow(int access) const { mprotect(pages, mapped, access); }
   template <class Body>
@@ -37,16 +39,24 @@ auto& allocations = *new std::map<CUdeviceptr, Allocation>;
 size_t used = 0;
 long allocation_count = 0;
 
+auto& transfers = *new std::vector<long>;
+
+const Allocation* holding(CUdeviceptr pointer, size_t bytes) {
+  auto found = allocations.upper_bound(pointer);
+  if (found == allocations.begin()) return nullptr;
+  --found;
+  return pointer + bytes <= found->first + found->second.size ? &found->second : nullptr;
+}
+
 CUresult copy(void* to, const void* from, size_t bytes, CUdeviceptr device) {
   const Call call;
   if (call.status) return call.status;
-  auto found = allocations.upper_bound(device);
-  if (found == allocations.begin() || device + bytes > (--found)->first + found->second.size) {
-    return refuse(CUDA_ERROR_INVALID_VALUE, "a copy lies outside its allocation");
-  }
-  found->second.allow(PROT_READ | PROT_WRITE);
+  const Allocation* found = holding(device, bytes);
+  if (!found) return refuse(CUDA_ERROR_INVALID_VALUE, "a copy lies outside its allocation");
+  transfers.push_back(reinterpret_cast<CUdeviceptr>(to) == device ? bytes : -bytes);
+  found->allow(PROT_READ | PROT_WRITE);
   std::memcpy(to, from, bytes);
-  found->second.allow(PROT_NONE);
+  found->allow(PROT_NONE);
   return CUDA_SUCCESS;
 }
 
@@ -54,6 +64,7 @@ CUresult copy(void* to, const void* from, size_t bytes, CUdeviceptr device) {
 
 void open_memory() {
   for (const auto& [_, allocation] : allocations) {
+    if (allocation.device != current_device()) continue;
     allocation.allow(PROT_READ | PROT_WRITE);
     if (__asan_poison_memory_region) allocation.for_each_margin(__asan_poison_memory_region);
   }
@@ -62,6 +73,7 @@ void open_memory() {
 bool close_memory() {
   bool intact = true;
   for (const auto& [_, allocation] : allocations) {
+    if (allocation.device != current_device()) continue;
     allocation.for_each_margin([&](const unsigned char* margin, size_t size) {
       if (__asan_unpoison_memory_region) __asan_unpoison_memory_region(margin, size);
       intact &= std::count(margin, margin + size, kUnwritten) == static_cast<long>(size);
@@ -77,6 +89,17 @@ using namespace sim;
 
 extern "C" long sim_bytes_in_use() { return used; }
 extern "C" long sim_allocation_count() { return allocation_count; }
+// Each copy's bytes, negative for a download.
+extern "C" long sim_transfer_count() { return transfers.size(); }
+extern "C" long sim_transfer(long index) { return transfers[index]; }
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+  const Call call;
+  if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return CUDA_ERROR_NOT_SUPPORTED;
+  const Allocation* found = holding(pointer, 1);
+  return found ? (*static_cast<int*>(value) = found->device, call.status)
+               : CUDA_ERROR_INVALID_VALUE;
+}
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   cuDeviceTotalMem(total, 0);
@@ -93,7 +116,8 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t size) {
   void* memory = mmap(nullptr, mapped + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
   unsigned char* pages = static_cast<unsigned char*>(memory) + kPage;
-  const Allocation made{pages, pages + (mapped - size) / kAlignment * kAlignment, mapped, size};
+  const Allocation made{pages, pages + (mapped - size) / kAlignment * kAlignment, mapped, size,
+                        current_device()};
   made.allow(PROT_READ | PROT_WRITE);
   std::memset(pages, kUnwritten, mapped);
   made.allow(PROT_NONE);

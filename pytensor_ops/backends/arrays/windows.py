@@ -28,10 +28,7 @@ def _slide(op: WindowOp, x: Sequence[int], y: Sequence[int], kernel: Sequence[in
     """From the shapes of x and y, with channels first."""
     axes = []
     for d, (size, out, taps) in enumerate(zip(x[2:], y[2:], kernel, strict=True)):
-        span, before, after = op.span_and_padding(d, taps)
-        if op.padding_mode == "same":
-            total = max(0, (out - 1) * op.stride[d] + span - size)
-            before, after = total // 2, total - total // 2
+        before, after = op.padding_at(d, size, out, taps)
         axes.append(Axis(size, out, taps, op.stride[d], op.dilation[d], before, after))
     return axes
 

@@ -33,12 +33,14 @@ def _linker(fgraph: FunctionGraph) -> str | None:
     linker = get_mode(getattr(fgraph, "_compile_mode", None)).linker
     if getattr(fgraph, "po_for_jax", False):
         return None
+    if name := getattr(linker, "po_name", None):
+        return str(name)
     if isinstance(linker, NumbaLinker):
         return "numba"
     compiles = isinstance(linker, VMLinker) and linker.c_thunks is not False and pytensor.config.cxx
     if compiles or isinstance(linker, CLinker | OpWiseCLinker):
         return "c"
-    return getattr(linker, "po_name", None) if isinstance(linker, JITLinker) else "python"
+    return None if isinstance(linker, JITLinker) else "python"
 
 
 class Accelerate(GraphRewriter):

@@ -1,0 +1,88 @@
+"""What cuBLAS and cuDNN have in common: finding one, choosing it, and checking it."""
+
+import ctypes
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from pytensor_ops.cuda import _device, _driver
+
+Choice = bool | Literal["auto"]
+# Of a result's norm, by the float's size. TF32 would miss the first by far.
+_TOLERANCES = {4: 2e-5, 8: 1e-12}
+
+
+class LibraryError(RuntimeError):
+    pass
+
+
+@cache
+def note(message: str) -> None:
+    logging.getLogger("pytensor_ops").warning(message)
+
+
+class Library:
+    """`prepare` makes a handle for the current device."""
+
+    def __init__(
+        self, title: str, parameters: dict[str, list[Any]], prepare: Callable[[], Any]
+    ) -> None:
+        self.title, self.name, self.parameters = title, title.lower(), parameters
+        self._prepare = prepare
+        self._loaded: Any = None
+        self._handles: dict[int, Any] = {}
+        self._failure: str | None = None
+
+    def load(self) -> Any:
+        if self._loaded is None:
+            if not (path := os.environ.get(f"PYTENSOR_OPS_{self.name.upper()}")):
+                from cuda.pathfinder import load_nvidia_dynamic_lib
+
+                path = load_nvidia_dynamic_lib(self.name).abs_path
+            # It keeps the GIL, since threads must not use a handle at once.
+            self._loaded = _driver.declare(ctypes.PyDLL(path), self.parameters)
+        return self._loaded
+
+    def call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self.load(), function)(*arguments):
+            raise LibraryError(f"{function} failed with status {status}")
+
+    def handle(self) -> Any:
+        index = _device.current().index
+        if index not in self._handles:
+            self._handles[index] = self._prepare()
+        return self._handles[index]
+
+    def is_chosen(self, choice: Choice) -> bool:
+        if choice is False:
+            return False
+        if self._failure is None:
+            try:
+                self.handle()
+                return True
+            except (AttributeError, ImportError, OSError, RuntimeError) as error:
+                self._failure = str(error).splitlines()[0]
+        problem = f"{self.title} cannot be used ({self._failure})"
+        cure = "Install pytensor_ops[cuda13-libraries] or [cuda12-libraries]"
+        if choice is True:
+            raise RuntimeError(f"{problem}. {cure}, or leave {self.name}='auto'.")
+        note(f"{problem}, so our own kernels run. {cure}, or pass {self.name}=False.")
+        return False
+
+
+def agrees(what: str, results: Callable[[Any], list[np.ndarray]], theirs: Any, ours: Any) -> bool:
+    """Whether `results` are the same by either way of computing them. If not, this warns."""
+    expected = results(ours)
+    try:
+        for a, b in zip(results(theirs), expected, strict=True):
+            if not np.linalg.norm(a - b) <= _TOLERANCES[b.itemsize] * np.linalg.norm(b):
+                raise LibraryError("its result differs from our own kernel's")
+    except LibraryError as error:
+        warnings.warn(f"{what} failed a check ({error}), so ours runs instead", stacklevel=2)
+        return False
+    return True

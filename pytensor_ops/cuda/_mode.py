@@ -1,0 +1,125 @@
+"""The "CUDA" mode and its linker."""
+
+from copy import copy
+from typing import Any
+
+from pytensor.compile import mode as modes
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.link.basic import Container, PerformLinker
+from pytensor.link.utils import map_storage
+from pytensor.tensor import TensorType
+
+from pytensor_ops.cuda._foreign import AlsoOnDevice
+from pytensor_ops.cuda._libraries import Choice
+from pytensor_ops.ops._arguments import Arguments
+
+
+class CudaLinker(PerformLinker):
+    po_name = "cuda"
+    required_rewrites = ("minimum_compile", "cuda_ops")
+    # No step writes to its inputs, apart from our optimisers, which the program sees to itself.
+    incompatible_rewrites = ("cxx_only", "BlasOpt", "inplace", "local_careduce_fusion")
+
+    strict = False
+    device_outputs = False
+    cudnn: Choice = "auto"
+    cublas: Choice = "auto"
+    device = 0
+
+    def accept(self, fgraph: FunctionGraph, no_recycling: Any = None, profile: Any = None) -> Any:
+        linker = copy(self)
+        linker.fgraph = fgraph
+        return linker
+
+    def inner_graph(self, op: Any) -> FunctionGraph:
+        if hasattr(op, "clone_with_inner_graph"):
+            return op.fgraph.unfreeze()
+        # PyTensor 3.0 leaves the rewriting to the linker. po_accelerate has been inside already.
+        fgraph = op.fgraph.clone()
+        _DEFAULT.excluding("po_accelerate", "symbolic_op_recognition").optimizer.rewrite(fgraph)
+        return fgraph
+
+    def make_all(
+        self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
+    ) -> Any:
+        from pytensor_ops.cuda._call import Call  # Only now, to keep importing the package quick.
+
+        fgraph, order = self.fgraph, self.fgraph.toposort()
+        inputs, outputs, cells = map_storage(
+            fgraph, order, input_storage, output_storage, storage_map
+        )
+        call = Call(self, inputs, cells)
+        containers = list(map(Container, fgraph.inputs, inputs))
+        for container in containers:
+            if isinstance(container.type, TensorType):
+                container.type = AlsoOnDevice(container.type)
+        results = [
+            Container(*pair, readonly=True) for pair in zip(fgraph.outputs, outputs, strict=True)
+        ]
+        return call, containers, results, [call], order[:1]
+
+
+def mode(
+    *,
+    strict: bool = False,
+    device_outputs: bool = False,
+    cudnn: Choice = "auto",
+    cublas: Choice = "auto",
+    device: int = 0,
+) -> modes.Mode:
+    """Make a mode that runs a whole function on the GPU. ``mode="CUDA"`` names the default one.
+
+    Compiling needs no GPU; the first call does.
+
+    Parameters
+    ----------
+    strict : bool
+        Whether an Op that would run on the host is a NotImplementedError, not a warning.
+    device_outputs : bool
+        Whether outputs stay on the GPU, as arrays with `__cuda_array_interface__` and `get()`.
+    cudnn, cublas : "auto" or bool
+        "auto" uses the library where it is installed and takes the work. True makes anything else
+        a RuntimeError, and False always runs our own kernels.
+    device : int
+        The GPU's position in `devices()`.
+
+    Returns
+    -------
+    pytensor.compile.Mode
+        For `pytensor.function`, or for `pytensor.config.mode`.
+
+    Examples
+    --------
+    >>> import numpy as np, pytensor, pytensor.tensor as pt, pytensor_ops as po
+    >>> x, w = pt.vector(), po.shared(np.ones(2))
+    >>> step = pytensor.function([x], w.sum(), updates={w: w + x}, mode=po.cuda.mode(strict=True))
+    >>> [float(step([1, 2])) for _ in range(2)]
+    [2.0, 5.0]
+    """
+    args, linker = Arguments("cuda.mode"), CudaLinker()
+    for name, choice in [("cudnn", cudnn), ("cublas", cublas)]:
+        if not isinstance(choice, bool | str) or choice not in (True, False, "auto"):
+            raise args.error(ValueError, name, "be 'auto', True or False", choice)
+    linker.strict = args.flag("strict", strict)
+    linker.device_outputs = args.flag("device_outputs", device_outputs)
+    linker.cudnn, linker.cublas, linker.device = (
+        cudnn,
+        cublas,
+        args.integer("device", device, least=0),
+    )
+    return modes.Mode(linker, RewriteDatabaseQuery(include=["fast_run"]))
+
+
+_DEFAULT = mode()
+modes.register_mode("CUDA", _DEFAULT)
+
+try:
+    from pytensor.compile.rewriting import rewrite_ofg_inner_graph
+    from pytensor.scan.rewriting.inner_graph import rewrite_scan_inner_graph
+except ImportError:  # PyTensor 3.0: see `inner_graph`.
+    pass
+else:
+    # As for JAX, which works in place nowhere either.
+    for _rewrite in (rewrite_ofg_inner_graph, rewrite_scan_inner_graph):
+        _rewrite.register(CudaLinker, _rewrite.dispatch(modes.JAXLinker))
