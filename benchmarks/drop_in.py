@@ -108,11 +108,12 @@ def pymc(options: Any) -> None:
 
 def chains(options: Any) -> None:
     """Seconds that two chains sample for, with our threads and with OMP_NUM_THREADS=1."""
+    one_blas = {"OPENBLAS_NUM_THREADS": "1"}  # PyMC does not limit it in a forked chain.
     for sampler in ("fork", "spawn", "nutpie"):
         command = [sys.executable, "-c", f"import drop_in; drop_in.sample({sampler!r})"]
         ours, serial = (
             float(subprocess.check_output(command, env=os.environ | limit, cwd=sys.path[0]))
-            for limit in ({}, {"OMP_NUM_THREADS": "1"})
+            for limit in (one_blas, one_blas | {"OMP_NUM_THREADS": "1"})
         )
         print(
             f"| 2 chains, {sampler} | {ours * 1e3:.0f} | {serial * 1e3:.0f} | {serial / ours:.2f} |"
@@ -129,7 +130,7 @@ def sample(sampler: str) -> None:
     )
     with deblurring(our_conv2d, 128):
         quiet = dict(progressbar=False, compute_convergence_checks=False, quiet=True)
-        trace = pm.sample(20, tune=60, chains=2, cores=2, random_seed=0, **quiet, **how)
+        trace = pm.sample(10, tune=30, chains=2, cores=2, random_seed=0, **quiet, **how)
     print(trace.posterior.attrs["sampling_time"])
 
 

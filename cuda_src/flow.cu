@@ -139,6 +139,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace po::cuda
 
 #else
+#include "core/python.h"
+
 namespace po::cuda {
 namespace {
 
@@ -208,6 +210,7 @@ class Solver {
   }
   template <class Kernel>
   void start(const Kernel& kernel) {
+    check_interrupt();
     launch(session_, blocks_for(frames_.size), kernel);
   }
   void advance(Pair from, Pair to, bool correct = true) {

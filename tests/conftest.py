@@ -9,6 +9,7 @@ import pytensor
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pytensor_ops._native import library
 from tests import gpu
 from tests.backends import FRAMEWORK, QUICK, Backend, named
 
@@ -27,6 +28,11 @@ pytensor.config.on_shape_error = "raise"
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need 11 GB")
     parser.addoption("--gpu", action="store_true", help="run CUDA on a card, not the simulator")
+    parser.addoption("--package-in", default="", help="fail unless the library is from this folder")
+
+
+def pytest_sessionstart(session):
+    assert str(library.FOLDER).startswith(session.config.getoption("--package-in")), library.FOLDER
 
 
 def pytest_collection_modifyitems(config, items):

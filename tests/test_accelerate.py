@@ -1,6 +1,5 @@
 """Other packages' Ops on our kernels. The reference is the same graph without the rewrites."""
 
-
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -134,12 +133,12 @@ def test_signals_long_enough_for_a_layers_kernels(rng, shapes, mode):
     compare(Backend("perform"), inputs, with_gradients(convolve1d(*inputs, mode), inputs), *values)
 
 
-def test_a_huge_filter_gets_a_transform(rng):
-    inputs = operands(*(values := [rng.standard_normal((n, n)) for n in (530, 520)]))
-    assert (
-        po.conv_algorithm((1, 1, 530, 530), (1, 1, 520, 520), "float64", padding="full")["forward"]
-        == "fft"
-    )
+# The transform's lengths are then 5 and 3 times a power of two.
+@pytest.mark.parametrize("sizes", [(530, 520), (400, 330)])
+def test_a_huge_filter_gets_a_transform(rng, sizes):
+    inputs = operands(*(values := [rng.standard_normal((n, n)) for n in sizes]))
+    shapes = [(1, 1, *value.shape) for value in values]
+    assert po.conv_algorithm(*shapes, "float64", padding="full")["forward"] == "fft"
     compare(Backend("perform"), inputs, [convolve2d(*inputs)], *values)
 
 
@@ -156,6 +155,22 @@ def test_integers_are_left_alone_and_mixed_types_promote(device, rng):
     integers, floats = operands(x, w)
     assert signal.suits(convolve1d(integers, integers).owner) is False
     compare(device, [integers, floats], [convolve1d(integers, floats)], x, w)
+
+
+@pytest.mark.parametrize(
+    ("convolve", "shapes", "linker", "left"),
+    [
+        (convolve1d, [(8,), (3,)], "numba", True),
+        (convolve1d, [(8,), (3,)], "c", False),
+        (convolve1d, [(9, 8), (3,)], "numba", False),
+        (convolve2d, [(900, 900), (700, 700)], "c", True),
+        (convolve2d, [(900, 900), (700, 700)], "cuda", False),
+        (convolve2d, [(900, 900), (70, 700)], "c", False),
+    ],
+)
+def test_static_sizes_where_the_original_is_faster(convolve, shapes, linker, left):
+    [y] = replaced(signal, [convolve(*(pt.tensor(shape=shape) for shape in shapes))], linker)
+    assert signal.suits(y.owner) == left
 
 
 def test_bad_shapes():

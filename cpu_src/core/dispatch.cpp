@@ -1,21 +1,14 @@
 // The C entry points: they find the kernel, and turn its exceptions into statuses.
+#include <chrono>
 #include <cstring>
 #include <new>
 
 #include "core/kernel.h"
 #include "core/memory.h"
+#include "core/python.h"
 #include "host/session.h"
 
 namespace po {
-
-// CPython's functions, handed over at load so that this library needs no Python headers.
-struct GilFunctions {
-  int (*check)();
-  int (*ensure)();
-  void* (*save_thread)();
-  void (*restore_thread)(void*);
-  void (*release)(int);
-};
 
 namespace {
 
@@ -23,7 +16,7 @@ namespace {
 constexpr double kElementsToReleaseGil = 1 << 16;
 
 const Kernel* kernels = nullptr;
-GilFunctions gil{};
+PythonFunctions gil{};
 thread_local std::string last_error;
 
 class GilRelease {
@@ -139,6 +132,20 @@ int run_on_gpu(const po_call* call, i64 card) {
 
 }  // namespace
 
+void check_interrupt() {
+  // Seldom, since taking the GIL may wait for another thread.
+  constexpr std::chrono::milliseconds kInterval(100);
+  thread_local std::chrono::steady_clock::time_point last;
+  const auto now = std::chrono::steady_clock::now();
+  if (!gil.ensure || now - last < kInterval) return;
+  last = now;
+  const int state = gil.ensure();
+  const bool interrupted = gil.check_signals() != 0;
+  if (interrupted) gil.clear_error();
+  gil.release(state);
+  if (interrupted) fail(PO_INTERRUPTED, "interrupted");
+}
+
 extern "C" {
 
 PO_EXPORT int po_infer(const po_call* call) {
@@ -172,7 +179,7 @@ PO_EXPORT const char* po_error_message() { return last_error.c_str(); }
 
 PO_EXPORT void po_use_kernels(const Kernel* list) { kernels = list; }
 
-PO_EXPORT void po_use_gil(const GilFunctions* functions) { gil = *functions; }
+PO_EXPORT void po_use_python(const PythonFunctions* functions) { gil = *functions; }
 
 // Must cover every flag that setup.py builds the named kernels with.
 PO_EXPORT int po_cpu_supports(const char* isa) {

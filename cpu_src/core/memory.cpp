@@ -12,11 +12,23 @@
 #include <cstdlib>
 #include <mutex>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 namespace po {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+// The pool would hide overruns from ASan.
+constexpr i64 kSmallestKept = INT64_MAX;
+#else
 // Below this, malloc reuses memory well enough by itself.
 constexpr i64 kSmallestKept = 32 << 10;
+#endif
 constexpr i64 kHugePage = 2 << 20;
 // Bounds the search for a fitting block.
 constexpr int kMostSearched = 256;
@@ -137,6 +149,7 @@ Block* large_block(i64 bytes) {
 void* allocate(i64 bytes) {
   Block* block = bytes < kSmallestKept ? fresh_block(bytes) : large_block(bytes);
   if (!block) fail(PO_MEMORY_ERROR, "cannot allocate ", bytes, " bytes");
+  ASAN_POISON_MEMORY_REGION(block, sizeof *block);
   return block + 1;
 }
 
@@ -145,6 +158,7 @@ extern "C" {
 PO_EXPORT void po_free(void* data) {
   if (!data) return;
   Block* block = static_cast<Block*>(data) - 1;
+  ASAN_UNPOISON_MEMORY_REGION(block, sizeof *block);
   if (block->capacity < kSmallestKept) return std::free(block);
   std::lock_guard guard(pool);
   pool.keep(block);

@@ -8,6 +8,7 @@
 #include "common/operation.h"
 #include "common/simd.h"
 #include "common/tiling.h"
+#include "core/python.h"
 
 namespace po::flow {
 namespace {
@@ -267,6 +268,7 @@ class Solver {
   static int turn(i64 step) { return Tile<T>::kFlows + 2 * (step % 2); }
 
   void advance(Pair<T> from, Pair<T> to, i64 steps) {
+    check_interrupt();
     for_each_tile([&](Tile<T>& tile) {
       tile.read(turn(0), from.u), tile.read(turn(0) + 1, from.v);
       for (i64 k = 0; k < steps; ++k) {
@@ -280,6 +282,7 @@ class Solver {
   // and if `with_slopes`, of -dIx and -dIy.
   void retreat(i64 round, Pair<T> flow, Pair<const T> from, Pair<T> to, T* const* sums,
                bool with_slopes) {
+    check_interrupt();
     const i64 steps = steps_in(round);
     const bool last = round == rounds() - 1;
     const auto history = [](i64 k) { return k < 0 ? turn(0) : Tile<T>::kHistory + 3 * int(k); };

@@ -28,12 +28,11 @@ def _load_core() -> ctypes.CDLL:
     library.po_release_memory.restype = ctypes.c_int64
     library.po_set_pool_limit.argtypes = [ctypes.c_int64]
     library.po_use_kernels.argtypes = [ctypes.c_void_p]
-    # In the order of GilFunctions in dispatch.cpp.
+    # In the order of PythonFunctions in core/python.h.
     names = ["PyGILState_Check", "PyGILState_Ensure", "PyEval_SaveThread", "PyEval_RestoreThread"]
-    gil = [
-        ctypes.cast(ctypes.pythonapi[n], ctypes.c_void_p) for n in [*names, "PyGILState_Release"]
-    ]
-    library.po_use_gil((ctypes.c_void_p * len(gil))(*gil))
+    names += ["PyGILState_Release", "PyErr_CheckSignals", "PyErr_Clear"]
+    functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names]
+    library.po_use_python((ctypes.c_void_p * len(functions))(*functions))
     return library
 
 

@@ -23,12 +23,13 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_
 
 from pytensor_ops._native import library
 from pytensor_ops._native.call import ERRORS, Kernel, Result, dtype_code, last_error
-from pytensor_ops.backends import _numba_updates  # noqa: F401
+from pytensor_ops.backends import _numba_failures, _numba_updates  # noqa: F401
 from pytensor_ops.ops._base import NativeOp
 
 llvmlite.binding.load_library_permanently(str(library.find("core")))
 
-_SOURCE_HASH = sha256(Path(__file__).read_bytes() + (library.FOLDER / "abi.h").read_bytes())
+_SOURCES = Path(__file__), Path(_numba_failures.__file__), library.FOLDER / "abi.h"
+_SOURCE_HASH = sha256(b"".join(path.read_bytes() for path in _SOURCES))
 
 _INT = ir.IntType(64)
 _POINTER = cgutils.voidptr_t

@@ -4,10 +4,21 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
-from tests.backends import PERFORM, QUICK, REWRITTEN, assert_close, first_line, native_ops, symbols
+from tests import strategies as some
+from tests.backends import (
+    PERFORM,
+    QUICK,
+    REWRITTEN,
+    assert_close,
+    first_line,
+    native_ops,
+    symbols,
+)
 from tests.fixtures import torch_optim
 from tests.fixtures.torch_optim import CASES, STEPS, pull, start
 
@@ -25,39 +36,54 @@ def trainer(backend, name, dtype, value=None):
     """A function of the step's pull, and its updates, whose first key is the parameter."""
     function, options = CASES[name]
     parameter = pytensor.shared((start() if value is None else value).astype(dtype), "w")
-    given = parameter.type()
-    updates = getattr(po.optim, function)([given + parameter / 10], [parameter], **options)
-    return backend.function([given], [], updates=updates), list(updates)
+    pulled = parameter.type()
+    updates = getattr(po.optim, function)([pulled + parameter / 10], [parameter], **options)
+    return backend.function([pulled], [], updates=updates), list(updates)
 
 
-def train(step, dtype, steps):
+def train(step, dtype, steps, arrange=np.asarray):
     for i in steps:
-        step(pull(i).astype(dtype))
+        step(arrange(pull(i).astype(dtype)))
 
 
 def bits(variables):
     return [variable.get_value().tobytes() for variable in variables]
 
 
-def check_against_torch(backend, name, dtype):
-    step, variables = trainer(backend, name, dtype)
+def check_against_torch(backend, name, dtype, arrange=np.asarray):
+    """Each element has a run of its own, so `arrange` may put them in any array."""
+    step, variables = trainer(backend, name, dtype, arrange(start()))
     first = [variable.get_value() for variable in variables]
 
     def run():
         for variable, value in zip(variables, first, strict=True):
             variable.set_value(value)
-        train(step, dtype, range(STEPS))
+        train(step, dtype, range(STEPS), arrange)
         return variables[0].get_value()
 
     with np.load(torch_optim.PATH) as recorded:
         for result in backend.once().calls(run):
             assert result.dtype == dtype
-            assert_close(result, recorded[name], {"float32": 5e-6, "float64": 1e-13}[dtype], 1)
+            assert_close(
+                result, arrange(recorded[name]), {"float32": 5e-6, "float64": 1e-13}[dtype], 1
+            )
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_follows_torch(device, dtype, name):
     check_against_torch(device, name, dtype)
+
+
+@settings(max_examples=settings().max_examples // 10)
+@given(
+    st.sampled_from("CF"),
+    st.sampled_from(list(CASES)),
+    st.lists(st.integers(1, 12), max_size=3),
+    some.dtypes,
+)
+def test_random(order, name, shape, dtype):
+    picks = np.random.default_rng(len(shape)).integers(start().size, size=shape)
+    check_against_torch(PERFORM, name, dtype, lambda v: np.asarray(v.flat[picks], order=order))
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])

@@ -125,13 +125,20 @@ class Tiles : Correlation {
     return tasks == 1 && elements(best_.lengths) >= kLeastToShare ? threads : 1;
   }
 
+  // Around a long filter, the next power of two may be mostly waste.
+  static i64 next_length(i64 length, i64 taps) {
+    constexpr i64 kLongFilter = 256;
+    if (taps <= kLongFilter || length < kLongFilter) return 2 * length;
+    return length % 5 == 0 ? length / 5 * 6 : length % 3 == 0 ? length / 3 * 4 : length / 4 * 5;
+  }
+
   // Tries each length on the axes from d on.
   void search(Extent lengths, int d) {
     if (d == 4) return consider(lengths);
     const i64 least = std::max(
         {kernel[d], d == 3 ? i64{kLanes<T>} : 1, kernel[d] > 1 ? forced().transform_size : 1});
     for (lengths[d] = 1; elements(lengths) <= std::max(kMostTaskBytes, 16.0 * taps());
-         lengths[d] *= 2) {
+         lengths[d] = next_length(lengths[d], kernel[d])) {
       if (lengths[d] < least) continue;
       search(lengths, d + 1);
       if (kernel[d] == 1 || forced().transform_size || lengths[d] >= target.size[d] + kernel[d] - 1)

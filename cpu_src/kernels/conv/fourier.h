@@ -1,4 +1,4 @@
-// A complex FFT over three axes whose lengths are powers of two.
+// A complex FFT over three axes whose lengths are powers of two, or 3 or 5 times one.
 //
 // Butterflies work on whole vectors, down columns. So the last axis is transformed after a
 // transposition. Frequencies stay in the order that decimation leaves them in, which a product of
@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "common/copy.h"
@@ -27,9 +28,9 @@ class Fourier {
         pitch_(lengths[3] | lanes),
         turned_pitch_(rows_ | lanes),
         half_(std::max(rows_ * pitch_, lengths[3] * turned_pitch_) | lanes),
-        longest_(std::max({lengths[1], lengths[2], lengths[3]})),
+        longest_(std::lcm(std::lcm(lengths[1], lengths[2]), lengths[3])),
         roots_(2 * longest_) {
-    for (i64 i = 0; i < longest_ * 3 / 4; ++i) {
+    for (i64 i = 0; i < (odd_part(longest_) > 1 ? longest_ : longest_ * 3 / 4); ++i) {
       const double angle = -2 * M_PI * i / longest_;
       roots_[2 * i] = std::cos(angle), roots_[2 * i + 1] = std::sin(angle);
     }
@@ -78,6 +79,8 @@ class Fourier {
  private:
   static constexpr i64 lanes = kLanes<T>;
 
+  static i64 odd_part(i64 length) { return length >> __builtin_ctzl(length); }
+
   struct Complex {
     Vec<T> re, im;
 
@@ -117,6 +120,10 @@ class Fourier {
   template <bool kInverse>
   void column(T* data, i64 length, i64 step) const {
     constexpr i64 kShort = 64;
+    if (const i64 radix = odd_part(length); radix > 1) {
+      return radix == 3 ? odd_column<kInverse, 3>(data, length, step)
+                        : odd_column<kInverse, 5>(data, length, step);
+    }
     if (length > kShort) {
       if (!kInverse) stage<kInverse>(data, length, length, step);
       for (int i = 0; i < 4; ++i) column<kInverse>(data + i * length / 4 * step, length / 4, step);
@@ -128,6 +135,30 @@ class Fourier {
          size = kInverse ? size * 4 : size / 4) {
       stage<kInverse>(data, length, size, step);
     }
+  }
+
+  // One stage by the definition, around transforms of a power of two.
+  template <bool kInverse, int kRadix>
+  void odd_column(T* data, i64 length, i64 step) const {
+    const i64 part = length / kRadix;
+    const auto turn = [&](Complex z, i64 angle) {
+      const T* root = roots_.data() + 2 * angle * (longest_ / length);
+      return z.template turned<kInverse>({splat(root[0]), splat(root[1])});
+    };
+    for (int k = 0; kInverse && k < kRadix; ++k) column<true>(data + k * part * step, part, step);
+    for (i64 j = 0; j < part; ++j) {
+      Complex z[kRadix];
+      for (int k = 0; k < kRadix; ++k) {
+        z[k] = get(data + (j + k * part) * step);
+        if (kInverse) z[k] = turn(z[k], j * k);
+      }
+      for (int q = 0; q < kRadix; ++q) {
+        Complex sum = z[0];
+        for (int k = 1; k < kRadix; ++k) sum = sum + turn(z[k], k * q % kRadix * part);
+        put(data + (j + q * part) * step, kInverse ? sum : turn(sum, j * q));
+      }
+    }
+    for (int k = 0; !kInverse && k < kRadix; ++k) column<false>(data + k * part * step, part, step);
   }
 
   // Splits each transform of `size` into four, or at size 2 finishes it.

@@ -1,0 +1,96 @@
+"""Builds the library in other ways, and checks each: `python -m tests.builds NAME...`."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from pytensor_ops._native import library
+from tests.builds import calls
+from tests.cuda_sim.build import cxx
+from tests.processes import ROOT
+
+SANITIZERS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# Every test of the CPU kernels that has nothing to compile around them, and one of each linker.
+TESTS = ["tests/ops", "tests/test_errors.py", "tests/test_accelerate.py", "tests/test_runtime.py"]
+CHOSEN = (
+    "perform or test_conv_algorithms and not numba or test_lrn and test_linkers and not jax"
+    " or same_bits_on or huge_filter or signals_long"
+)
+
+
+def run(*command, **environment):
+    subprocess.run(list(map(str, command)), cwd=ROOT, env=os.environ | environment, check=True)
+
+
+def build_and_test(name, building, testing=None):
+    """A copy of the package in build/, which the tests import in place of the checkout's."""
+    folder = ROOT / "build" / name
+    steps = ["build_py", "-d", folder, "build_ext", "-b", folder, "-t", f"{folder}-objects"]
+    run(sys.executable, "setup.py", "--quiet", *steps, **building)
+    options = ["-o", f"pythonpath={folder} .", f"--package-in={folder}", "-n", "auto", "-q"]
+    chosen = ["-m", "not cuda and not pytorch", "-k", CHOSEN, "--dist", "worksteal"]
+    run(sys.executable, "-m", "pytest", *options, *chosen, *TESTS, **testing or {})
+
+
+def sanitized():
+    # ASan must come first, and finds the C++ library's functions only if that is there too.
+    first = [cxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
+    isas = os.environ.get("PYTENSOR_OPS_BUILD_ISAS") or ",".join(library.available_isas())
+    build_and_test(
+        "sanitized",
+        {"PYTENSOR_OPS_CXXFLAGS": SANITIZERS, "PYTENSOR_OPS_BUILD_ISAS": isas},
+        # A report goes to a file, as pytest would swallow it with the process.
+        {
+            "LD_PRELOAD": ":".join(first),
+            "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:log_path=build/report",
+            "UBSAN_OPTIONS": "print_stacktrace=1:log_path=build/report",
+        },
+    )
+
+
+def clang():
+    build_and_test("clang", {"CC": "clang", "CXX": "clang++", "LDSHARED": "clang -shared"})
+
+
+def serial():
+    build_and_test("serial", {"PYTENSOR_OPS_OPENMP": "0", "PYTENSOR_OPS_BUILD_ISAS": "baseline"})
+
+
+def aarch64():
+    """There is no Python for it here, so a program repeats calls that were recorded on the host."""
+    folder, compiler = ROOT / "build" / "aarch64", "aarch64-linux-gnu-g++"
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = [*(ROOT / "cpu_src").rglob("*.cpp"), ROOT / "tests/builds/replay.cpp"]
+    objects = [folder / f"{source.parent.name}-{source.stem}.o" for source in sources]
+    flags = [
+        "-std=c++17",
+        "-O3",
+        "-fopenmp",
+        "-fno-strict-aliasing",
+        "-fno-math-errno",
+        "-Wno-psabi",
+    ]
+    flags += ["-Icpu_src", "-Icpu_src/kernels", "-Icuda_src", "-Ipytensor_ops/_native"]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda s, o: run(compiler, *flags, "-c", s, "-o", o), sources, objects))
+    run(compiler, "-fopenmp", *objects, "-o", folder / "replay")
+    calls.record(folder / "calls")
+    run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "replay", folder / "calls")
+
+
+BUILDS = {build.__name__: build for build in (sanitized, clang, serial, aarch64)}
+
+if __name__ == "__main__":
+    if not sys.argv[1:] or not set(sys.argv[1:]) <= set(BUILDS):
+        sys.exit(f"usage: python -m tests.builds NAME..., each one of {', '.join(BUILDS)}")
+    for chosen in sys.argv[1:]:
+        try:
+            BUILDS[chosen]()
+        except FileNotFoundError as error:
+            sys.exit(f"{error.filename} is missing: CONTRIBUTING.md lists the packages to install")
+        except subprocess.CalledProcessError:
+            for report in (ROOT / "build").glob("report.*"):
+                print(report.read_text())
+                report.unlink()
+            sys.exit(f"the {chosen} build failed")
