@@ -12,7 +12,8 @@ GPU_VENV ?= .venv-gpu
 REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
-.PHONY: demo test bench bench-drop-in gpu-wheels gpu-check lint format clean
+.PHONY: demo test sanitize stress portability notebooks pymc-notebook bench bench-drop-in
+.PHONY: gpu-wheels gpu-check lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.built $(VENV)/.extra-demo
@@ -20,6 +21,25 @@ demo: $(VENV)/.built $(VENV)/.extra-demo
 
 test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+
+sanitize: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -m tests.builds sanitized
+
+stress: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -m tests.stress $(ARGS)
+
+portability: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -m tests.builds clang aarch64
+
+# PyMC needs Python 3.12, so under 3.11 its notebook gets an environment of its own.
+notebooks: $(VENV)/.built $(VENV)/.extra-notebooks $(VENV)/.extra-notebook-torch
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python notebooks/run.py 1 2 3 4 6 $(ARGS)
+	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
+	  $(MAKE) pymc-notebook; \
+	else newer=$$(.ci/find-python 3.12) && $(MAKE) pymc-notebook PYTHON="$$newer" VENV=.venv-3.12; fi
+
+pymc-notebook: $(VENV)/.built $(VENV)/.extra-notebooks $(VENV)/.extra-notebook-pymc
+	$(BIN)/python notebooks/run.py 5 $(ARGS)
 
 # These two variables would slow the peers' BLAS.
 bench: $(VENV)/.built $(VENV)/.extra-bench

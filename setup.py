@@ -85,7 +85,7 @@ class BuildLibraries(build_ext):
         return True
 
     def compile_source(self, extension: Extension, source: str) -> str:
-        folder = str(Path(self.build_temp, extension.name))
+        folder = str(Path(os.environ.get("PYTENSOR_OPS_OBJECTS", self.build_temp), extension.name))
         newest = max(os.path.getmtime(path) for path in [source, *extension.depends])
         if source.endswith(".cu"):  # Neither setuptools nor the compiler takes that for C++.
             wrapper = Path(folder, f"{Path(source).name}.cpp")

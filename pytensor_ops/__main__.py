@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytensor_ops import cuda, runtime_info
-from pytensor_ops.cuda import _cublas, _cudnn, _device, _nvrtc
+from pytensor_ops.cuda import _cublas, _cudnn, _device, _discovery, _nvrtc
 
 
 def cuda_info() -> dict[str, Any]:
@@ -13,9 +13,9 @@ def cuda_info() -> dict[str, Any]:
         for index, device in enumerate(cuda.devices()):
             capability = "{}.{}".format(*device.compute_capability)
             info[f"gpu {index}"] = device.name, capability, f"{device.memory >> 20} MiB"
-        info["cuda driver"] = "{}.{}".format(*_device.driver_version())
+        info["cuda driver"] = "{}.{}".format(*_discovery.driver_version())
         info["nvrtc"] = "{}.{}".format(*_nvrtc.version())
-        _device.check_usable()
+        _discovery.check_usable()
     except RuntimeError as error:
         return info | {"cuda": f"not usable: {error}"}
     for library in (_cublas.LIBRARY, _cudnn.LIBRARY):

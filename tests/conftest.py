@@ -20,6 +20,9 @@ settings.register_profile("thorough", max_examples=5000, derandomize=True, **QUI
 settings.load_profile("quick")
 
 collect_ignore = ["test_pymc.py", "test_pytensor_ml.py"] if sys.version_info < (3, 12) else []
+OF_NATIVE_CODE = {
+    f"test_{name}" for name in ("compiled", "conv_algorithms", "install", "kernels", "simulator")
+}
 
 pytensor.config.on_opt_error = "raise"
 pytensor.config.on_shape_error = "raise"
@@ -35,7 +38,12 @@ def pytest_sessionstart(session):
     assert str(library.FOLDER).startswith(session.config.getoption("--package-in")), library.FOLDER
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        kernels_alone = "device" in item.fixturenames and item.get_closest_marker("cuda")
+        if kernels_alone or item.path.stem in OF_NATIVE_CODE:
+            item.add_marker(pytest.mark.once)
     left_out = [] if config.getoption("--huge") else ["huge"]
     left_out += ["simulator"] if config.getoption("--gpu") else []
     dropped = [item for item in items if any(map(item.get_closest_marker, left_out))]

@@ -127,7 +127,9 @@ def test_no_transform_where_the_original_has_none(rng, convolve, shapes):
 
 
 @pytest.mark.parametrize("mode", ["full", "valid"])
-@pytest.mark.parametrize("shapes", [[(3000,), (40,)], [(2, 900), (2, 880)]])
+@pytest.mark.parametrize(
+    "shapes", [[(3000,), (40,)], [(2, 900), (2, 880)], [(2, 1, 1301), (1, 3, 2200)]]
+)
 def test_signals_long_enough_for_a_layers_kernels(rng, shapes, mode):
     inputs = operands(*(values := [rng.standard_normal(shape) for shape in shapes]))
     compare(Backend("perform"), inputs, with_gradients(convolve1d(*inputs, mode), inputs), *values)

@@ -2,6 +2,7 @@
 #include "common/operation.h"
 #include "conv/algorithm.h"
 #include "convolve/plan.h"
+#include "convolve/rows.h"
 
 namespace po::convolve {
 namespace {
@@ -67,37 +68,6 @@ void by_definition(const Plan& plan, const T* image, const T* filter, T* result)
   }
 }
 
-// Vectors run along the outputs, or along the taps where those are more. No padding is multiplied.
-template <class T>
-void along_rows(const Plan& plan, const T* image, const T* filter, T* result) {
-  const Sizes& s = plan.sizes;
-  const i64 in = s.in[1], taps = s.taps[1], out = s.out[1];
-  std::fill_n(result, plan.result_size(), 0);
-  for (i64 pair = 0; pair < plan.planes() * s.channels; ++pair) {
-    const i64 plane = pair / s.channels, c = pair % s.channels;
-    const T* const x = image + (plane / s.filters * s.channels + c) * in;
-    const T* const w = filter + (plane % (s.groups * s.filters) * s.channels + c) * taps;
-    T* const y = result + plane * out;
-    if (!s.full && out < taps) {
-      const Buffer<T> turned = s.flip ? Buffer<T>(taps) : Buffer<T>();
-      if (s.flip) std::reverse_copy(w, w + taps, turned.get());
-      const T* const v = s.flip ? turned.get() : w;
-      for (i64 i = 0; i < out; ++i) {
-        Vec<T> sum{};
-        for_each_vector<T>(
-            taps, [&](i64 j, auto count) { sum += load(x + i + j, count) * load(v + j, count); });
-        y[i] += sum_lanes<T>(sum);
-      }
-      continue;
-    }
-    for (i64 j = 0; j < taps; ++j) {
-      const T weight = w[s.flip ? taps - 1 - j : j], *const from = x + (s.full ? 0 : j);
-      T* const to = y + (s.full ? taps - 1 - j : 0);
-      for (i64 i = 0, count = s.full ? in : out; i < count; ++i) to[i] += weight * from[i];
-    }
-  }
-}
-
 template <class T>
 void as_layer(const Plan& plan, const T* image, const T* filter, T* result) {
   conv::Problem problem = plan.problem();
@@ -130,6 +100,8 @@ void run(const po_call& call) {
              (s.full && !all_finite(filter.get(),
                                     s.groups * s.filters * s.channels * s.taps[0] * s.taps[1]))) {
     by_definition(plan, image.get(), filter.get(), result);
+  } else if (is_signal && s.full && s.channels == 1 && 4 * s.taps[1] > s.in[1]) {
+    by_overlap(plan, image.get(), filter.get(), result);
   } else {
     as_layer(plan, image.get(), filter.get(), result);
   }

@@ -12,7 +12,7 @@
 
 namespace po::cuda {
 
-inline constexpr int kMostDevices = 64;  // As in pytensor_ops/cuda/_device.py.
+inline constexpr int kMostDevices = 64;  // As in pytensor_ops/cuda/_discovery.py.
 
 // A kernel that some launcher can start. Every one is listed, so that tests can compile them all.
 struct Compiled {

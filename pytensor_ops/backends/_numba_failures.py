@@ -6,13 +6,13 @@ into a SystemError. Neither has a hook, so these wrap Numba's lowering and PyTen
 """
 
 import sys
-from itertools import takewhile
 from typing import Any
 
+import numba
 from numba.core import ir
 from numba.core.lowering import Lower
 from pytensor.link import basic
-from wrapt import patch_function_wrapper
+from wrapt import patch_function_wrapper, wrap_function_wrapper
 
 # Ours, and those of PyTensor's functions that run a graph. Other calls are compiled as ever.
 _MAY_FAIL = {
@@ -32,20 +32,23 @@ def _callee(lower: Any, call: Any) -> str:
 
 
 def _release_variables(lower: Any, call: Any) -> None:
-    before = takewhile(
-        lambda step: getattr(step, "value", None) is not call, lower._cur_ir_block.body
-    )
-    deleted = {step.value for step in before if isinstance(step, ir.Del)}
-    # A variable of one block has a value; any other has a slot, which is null while it is dead.
-    held = {name: v for name, v in lower._blk_local_varmap.items() if name not in deleted}
-    held |= {
-        name: lower.builder.load(slot) for name, slot in lower.varmap.items() if name not in held
-    }
+    live = set()
+    for step in lower._cur_ir_block.body:
+        if isinstance(step, ir.Assign):
+            if step.value is call:
+                break
+            live.add(step.target.name)
+        elif isinstance(step, ir.Del):
+            live.discard(step.value)
+    # A variable of one block has a value, which Numba keeps after its death and after that block.
+    # Any other has a slot, which is null while it is dead.
+    values = lower._blk_local_varmap
+    held = {name: value for name, value in values.items() if name in live}
+    held |= {n: lower.builder.load(slot) for n, slot in lower.varmap.items() if n not in values}
     for name, value in held.items():
         lower.decref(lower.typeof(name), value)
 
 
-@patch_function_wrapper(Lower, "lower_call")
 def _lower_call(original: Any, lower: Any, args: Any, kwargs: Any) -> Any:
     builder, call = lower.builder, args[-1]
     if _callee(lower, call) not in _MAY_FAIL:
@@ -61,6 +64,11 @@ def _lower_call(original: Any, lower: Any, args: Any, kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         del builder.ret
+
+
+# It relies on Numba's private state. With another version a leak is better than a double free.
+if (0, 65) <= numba.version_info.short <= (0, 68):
+    wrap_function_wrapper(Lower, "lower_call", _lower_call)
 
 
 @patch_function_wrapper(basic, "raise_with_op")

@@ -4,7 +4,7 @@ Importing this loads nothing of CUDA; the first call that needs it does.
 """
 
 from pytensor_ops.cuda import _service  # noqa: F401
-from pytensor_ops.cuda._device import devices
+from pytensor_ops.cuda._discovery import devices
 from pytensor_ops.cuda._mode import mode
 
 __all__ = ["devices", "mode"]

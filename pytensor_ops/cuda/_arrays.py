@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytensor_ops.cuda import _device, _driver
+from pytensor_ops.cuda import _device, _discovery, _driver
 from pytensor_ops.cuda._generated import Map, Shape, broadcast_strides, mapping
 
 # A host array up to this size travels as a kernel's argument, which unlike a copy does not wait.
@@ -73,7 +73,7 @@ class DeviceArray:
         """Wait for the array, and download it."""
         result = np.empty(self.shape, self.dtype)
         if result.size:
-            _device.pycuda_driver()  # Which refuses a forked child.
+            _discovery.pycuda_driver()  # Which refuses a forked child.
             with self.gpu:
                 source = dense(self)
                 copy = _driver.library().cuMemcpyDtoH_v2

@@ -8,7 +8,7 @@ import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.tensor import TensorType
+from pytensor.tensor.type import DenseTensorType
 
 from pytensor_ops._shared import Storage
 from pytensor_ops.cuda import _arrays, _device, _driver, _foreign
@@ -84,7 +84,7 @@ class Call:
             return value
         value, last = np.array(value), self.scalars[i]
         if last is None or last.tobytes() != value.tobytes():
-            self.scalars[i] = value if isinstance(kind, TensorType) else value[()]
+            self.scalars[i] = value if isinstance(kind, DenseTensorType) else value[()]
         return self.scalars[i]
 
     def _stays(self, output: int) -> bool:
@@ -98,7 +98,7 @@ class Call:
         self.status.settle()
         taken = {id(x.memory) for x in inputs if isinstance(x, DeviceArray)}
         for k, value in enumerate(values):
-            if not isinstance(self.fgraph.outputs[k].type, TensorType):
+            if not isinstance(self.fgraph.outputs[k].type, DenseTensorType):
                 [values[k]] = self.downloads[k](value)
             elif not isinstance(value, DeviceArray):
                 leave = k not in self.updates and self._stays(k)

@@ -13,9 +13,10 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.scalar import ScalarOp, ScalarType
 from pytensor.scan.op import Scan
-from pytensor.tensor import TensorType, basic, subtensor
+from pytensor.tensor import basic, subtensor
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.type import DenseTensorType
 
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray
@@ -33,11 +34,11 @@ _ARITHMETIC = (
 
 
 def is_array(variable: Variable) -> bool:
-    return isinstance(variable.type, TensorType | ScalarType)
+    return isinstance(variable.type, DenseTensorType | ScalarType)
 
 
 def _is_small(variable: Variable) -> bool:
-    if not isinstance(variable.type, TensorType):
+    if not isinstance(variable.type, DenseTensorType):
         return True
     shape = variable.type.shape
     if None not in shape:
@@ -68,7 +69,7 @@ def _performer(node: Apply) -> Callable[..., list[Any]]:
             thunk()
             return [
                 np.asarray(cells[v][0], v.type.dtype)
-                if isinstance(v.type, TensorType)
+                if isinstance(v.type, DenseTensorType)
                 else cells[v][0]
                 for v in node.outputs
             ]

@@ -8,7 +8,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.basic import Container, PerformLinker
 from pytensor.link.utils import map_storage
-from pytensor.tensor import TensorType
+from pytensor.tensor.type import DenseTensorType
 
 from pytensor_ops.cuda._foreign import AlsoOnDevice
 from pytensor_ops.cuda._libraries import Choice
@@ -52,7 +52,7 @@ class CudaLinker(PerformLinker):
         call = Call(self, inputs, cells)
         containers = list(map(Container, fgraph.inputs, inputs))
         for container in containers:
-            if isinstance(container.type, TensorType):
+            if isinstance(container.type, DenseTensorType):
                 container.type = AlsoOnDevice(container.type)
         results = [
             Container(*pair, readonly=True) for pair in zip(fgraph.outputs, outputs, strict=True)

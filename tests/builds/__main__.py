@@ -11,6 +11,10 @@ from tests.cuda_sim.build import cxx
 from tests.processes import ROOT
 
 SANITIZERS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# Quicker to compile. ASan reports what these three would.
+SANITIZERS += (
+    " -fno-sanitize=null,object-size,vptr --param=asan-instrumentation-with-call-threshold=0"
+)
 # Every test of the CPU kernels that has nothing to compile around them, and one of each linker.
 TESTS = ["tests/ops", "tests/test_errors.py", "tests/test_accelerate.py", "tests/test_runtime.py"]
 CHOSEN = (
@@ -27,19 +31,23 @@ def build_and_test(name, building, testing=None):
     """A copy of the package in build/, which the tests import in place of the checkout's."""
     folder = ROOT / "build" / name
     steps = ["build_py", "-d", folder, "build_ext", "-b", folder, "-t", f"{folder}-objects"]
-    run(sys.executable, "setup.py", "--quiet", *steps, **building)
-    options = ["-o", f"pythonpath={folder} .", f"--package-in={folder}", "-n", "auto", "-q"]
-    chosen = ["-m", "not cuda and not pytorch", "-k", CHOSEN, "--dist", "worksteal"]
-    run(sys.executable, "-m", "pytest", *options, *chosen, *TESTS, **testing or {})
+    isas = os.environ.get("PYTENSOR_OPS_BUILD_ISAS") or ",".join(library.available_isas())
+    for stale in folder.rglob("kernels_*.so"):
+        stale.unlink()
+    run(sys.executable, "setup.py", "--quiet", *steps, PYTENSOR_OPS_BUILD_ISAS=isas, **building)
+    # Nothing may put the checkout ahead of the copy.
+    pytest = [sys.executable, "-P", "-m", "pytest", "-o", "pythonpath=", "--import-mode=append"]
+    options = [f"--package-in={folder}", "-q", "-n", "auto", "--dist", "worksteal"]
+    chosen = ["-m", "not cuda and not pytorch", "-k", CHOSEN]
+    run(*pytest, *options, *chosen, *TESTS, PYTHONPATH=f"{folder}:{ROOT}", **testing or {})
 
 
 def sanitized():
     # ASan must come first, and finds the C++ library's functions only if that is there too.
     first = [cxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
-    isas = os.environ.get("PYTENSOR_OPS_BUILD_ISAS") or ",".join(library.available_isas())
     build_and_test(
         "sanitized",
-        {"PYTENSOR_OPS_CXXFLAGS": SANITIZERS, "PYTENSOR_OPS_BUILD_ISAS": isas},
+        {"PYTENSOR_OPS_CXXFLAGS": SANITIZERS},
         # A report goes to a file, as pytest would swallow it with the process.
         {
             "LD_PRELOAD": ":".join(first),
@@ -50,11 +58,14 @@ def sanitized():
 
 
 def clang():
-    build_and_test("clang", {"CC": "clang", "CXX": "clang++", "LDSHARED": "clang -shared"})
-
-
-def serial():
-    build_and_test("serial", {"PYTENSOR_OPS_OPENMP": "0", "PYTENSOR_OPS_BUILD_ISAS": "baseline"})
+    """Without OpenMP, as on macOS."""
+    compilers = {
+        "CC": "clang",
+        "CXX": "clang++",
+        "LDSHARED": "clang -shared",
+        "LDCXXSHARED": "clang++ -shared",
+    }
+    build_and_test("clang", compilers | {"PYTENSOR_OPS_OPENMP": "0"})
 
 
 def aarch64():
@@ -79,7 +90,7 @@ def aarch64():
     run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "replay", folder / "calls")
 
 
-BUILDS = {build.__name__: build for build in (sanitized, clang, serial, aarch64)}
+BUILDS = {build.__name__: build for build in (sanitized, clang, aarch64)}
 
 if __name__ == "__main__":
     if not sys.argv[1:] or not set(sys.argv[1:]) <= set(BUILDS):

@@ -55,7 +55,7 @@ def lrn_function(mode):
         ("", {"CUDA_SIM_DEVICES": "0"}, "offers no device .* CUDA_VISIBLE_DEVICES"),
         ("sys.modules['pycuda'] = None", {}, "PyCUDA cannot be imported .*cuda.build_pycuda"),
         ("sys.modules['cuda.pathfinder'] = None", {}, r"NVRTC was not found .*\[cuda13\]"),
-        ("", {"CUDA_SIM_ARCHITECTURE": "61"}, r"6.1\) is too old: .* Compile without cuda_ops"),
+        ("", {"CUDA_SIM_ARCHITECTURE": "61"}, r"6.1\) is too old: .* Compile for the CPU"),
         ("", {"CUDA_SIM_ARCHITECTURE": "70"}, r"7.0\) is too old: .* 7.5 is needed.*\[cuda12\]"),
         ("", {"CUDA_SIM_ARCHITECTURE": "250"}, "NVRTC does not know .* Upgrade"),
         ("", {"CUDA_SIM_DRIVER": "12040"}, "NVRTC 13 is newer than the driver.* Update"),

@@ -27,6 +27,21 @@ struct Algorithm {
   void (*backward_weight)(const Problem&, const T* x, const T* dy, T* dw);
 };
 
+// From a class that is made for one problem and direction, and has these three methods.
+template <class T, class Planned>
+Algorithm<T> algorithm_of() {
+  return {[](const Problem& p, Direction direction) { return Planned(p, direction).cycles(); },
+          [](const Problem& p, const T* x, const T* w, const T* bias, T* y) {
+            Planned(p, Direction::kForward).correlate(x, w, bias, y);
+          },
+          [](const Problem& p, const T* dy, const T* w, const T* bias, T* dx) {
+            Planned(p, Direction::kInput).correlate(dy, w, bias, dx);
+          },
+          [](const Problem& p, const T* x, const T* dy, T* dw) {
+            Planned(p, Direction::kWeight).differentiate(x, dy, dw);
+          }};
+}
+
 template <class T>
 Algorithm<T> direct();
 template <class T>

@@ -229,24 +229,11 @@ class Tiles : Correlation {
   Tiling best_{};
 };
 
-template <class T, Direction direction>
-void correlate(const Problem& problem, const T* source, const T* w, const T* bias, T* target) {
-  Tiles<T>(problem, direction).correlate(source, w, bias, target);
-}
-
-template <class T>
-void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
-  Tiles<T>(problem, Direction::kWeight).differentiate(x, dy, dw);
-}
-
 }  // namespace
 
 template <class T>
 Algorithm<T> fft() {
-  return {[](const Problem& problem, Direction direction) {
-            return Tiles<T>(problem, direction).cycles();
-          },
-          correlate<T, Direction::kForward>, correlate<T, Direction::kInput>, backward_weight<T>};
+  return algorithm_of<T, Tiles<T>>();
 }
 
 template Algorithm<float> fft();

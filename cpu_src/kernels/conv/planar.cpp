@@ -268,22 +268,13 @@ double cycles(const Problem& problem, Direction direction) {
   return Planes<T>(problem, direction).cycles();
 }
 
-template <class T, Direction direction>
-void correlate(const Problem& problem, const T* source, const T* w, const T* bias, T* target) {
-  Planes<T>(problem, direction).correlate(source, w, bias, target);
-}
-
-template <class T>
-void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
-  Planes<T>(problem, Direction::kWeight).differentiate(x, dy, dw);
-}
-
 }  // namespace
 
 template <class T>
 Algorithm<T> planar() {
-  return {cycles<T>, correlate<T, Direction::kForward>, correlate<T, Direction::kInput>,
-          backward_weight<T>};
+  Algorithm<T> algorithm = algorithm_of<T, Planes<T>>();
+  algorithm.cycles = cycles<T>;
+  return algorithm;
 }
 
 template Algorithm<float> planar();

@@ -8,6 +8,7 @@ from pytensor_ops.cuda._lower import (  # noqa: F401
     products,
     random,
     reductions,
+    scan,
     shapes,
 )
 from pytensor_ops.cuda._lower._base import Context, Place, Step, lower

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
 from pytensor.tensor import TensorVariable
@@ -74,7 +74,8 @@ def _original_is_faster(node: Apply, linker: str) -> bool:
     a, b = map(prod, shapes)
     if core.ndim == 1:
         return linker == "numba" and a * b <= _MOST_PRODUCTS_INLINE
-    is_full = isinstance(mode := _mode(node), Constant) and bool(mode.data)
+    is_full = pt.get_underlying_scalar_constant_value(node.inputs[2], raise_not_constant=False)
+    is_full = not isinstance(is_full, Variable) and bool(is_full)
     return is_full and core.method != "direct" and min(a, b) >= _LEAST_TAPS_FOR_SCIPY
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import scipy.sparse
+from pytensor import sparse
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
 from pytensor.raise_op import CheckAndRaise
@@ -297,6 +299,16 @@ def test_any_other_op_runs_on_the_host_with_one_warning(rng):
     assert "complex128" in message and function(np.ones((1, 1)))[0] == 3
     with pytest.raises(NotImplementedError, match=r"strict CUDA mode has no kernel for: .*Sort"):
         compiled([x := pt.matrix()], build(x))
+
+
+def test_sparse_values_stay_on_the_host():
+    matrix, x = sparse.csr_matrix(), pt.matrix()
+    with pytest.warns(UserWarning, match="on the host"):
+        function = compiled(
+            [matrix, x], [sparse.structured_dot(matrix, x + 1) * 2, matrix.T], "CUDA"
+        )
+    product, turned = function(scipy.sparse.csr_matrix([[0.0, 1], [0, 0]]), np.eye(2))
+    np.testing.assert_equal([product, turned.toarray()], [[[2, 4], [0, 0]], [[0, 0], [1, 0]]])
 
 
 def draws(seed, build, *inputs):
