@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find cpu_src cuda_src pytensor_ops benchmarks tests -path '*/_native/cuda_src' \
   -prune -o \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 BUILT_FROM := setup.py pyproject.toml $(filter-out benchmarks/% tests/%,$(NATIVE))
-# For the GPU check: the driver's CUDA, 12 or 13, and an environment of its own.
+# Where the demo runs, cpu or cuda; the driver's CUDA, 12 or 13; and the GPU check's environment.
+DEVICE ?= cpu
 CUDA ?= 13
 GPU_VENV ?= .venv-gpu
 # Prints the package's requirements with some extras. Installing '.[extra]' would compile it again.
@@ -16,8 +17,8 @@ REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml",
 .PHONY: gpu-wheels gpu-check lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
-demo: $(VENV)/.built $(VENV)/.extra-demo
-	$(BIN)/python examples/attention_digits.py $(ARGS)
+demo: $(VENV)/.built $(VENV)/.extra-demo $(if $(filter cuda,$(DEVICE)),$(VENV)/.cuda$(CUDA))
+	$(BIN)/python examples/attention_digits.py --device $(DEVICE) $(ARGS)
 
 test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
@@ -103,4 +104,8 @@ $(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
 # For the simulated driver, which is of CUDA 13 and runs on Linux.
 $(VENV)/.pycuda: pytensor_ops/cuda/build_pycuda.py | $(VENV)/.extra-test
 	[ "$$(uname)" != Linux ] || $(BIN)/python $< --cuda 13
+	@touch $@
+
+$(VENV)/.cuda$(CUDA): $(VENV)/.extra-cuda$(CUDA) $(VENV)/.extra-cuda$(CUDA)-libraries
+	$(BIN)/python pytensor_ops/cuda/build_pycuda.py --cuda $(CUDA)
 	@touch $@
