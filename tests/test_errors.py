@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_ops as po
-from tests.backends import MODES, Backend, first_line, named, symbols
+from tests.backends import FRAMEWORK, MODES, Backend, first_line, named, symbols
 
 X, W, GEOMETRY = np.ones((2, 4, 6, 6)), np.ones((4, 4, 3, 3)), np.ones((2, 2))
 GOOD = {
@@ -234,7 +234,7 @@ BAD_SHAPES = {
 
 
 @pytest.mark.parametrize("name", BAD_SHAPES)
-@pytest.mark.parametrize("mode", named(*MODES))
+@pytest.mark.parametrize("mode", named(*(m for m in MODES if m != "pytorch" or m == FRAMEWORK)))
 def test_bad_shape(name, mode):
     build, good, faults = BAD_SHAPES[name]
     inputs = symbols(good)

@@ -41,6 +41,7 @@ def test_same_bits_on_any_number_of_threads(name):
     assert seen[1:] == seen[:-1]
 
 
+@pytest.mark.filterwarnings("ignore:os.fork.. was called:RuntimeWarning")  # By JAX, unused here.
 @pytest.mark.filterwarnings("ignore:This process.*is multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("mode", ["numba", "c"])
 def test_fork_after_a_threaded_call(mode):

@@ -26,9 +26,7 @@ class Block:
     """Device memory that lives for as long as this does, and may be dropped anywhere."""
 
     __slots__ = "__weakref__", "pointer"
-
-    def __init__(self, pointer: int) -> None:
-        self.pointer = pointer
+    pointer: int
 
 
 class Gpu:
@@ -68,9 +66,11 @@ class Gpu:
 
     def block(self, size: int) -> Block:
         """PyCUDA's pool aborts if memory comes back with no context current, so that waits."""
-        allocation = self.allocate(size)
-        block = Block(int(allocation))
-        self._lent[weakref.ref(block, self._dropped.append)] = allocation
+        block = Block()
+        # In no local variable, which a Ctrl-C's traceback would keep until the context is gone.
+        self._lent[key := weakref.ref(block, self._dropped.append)] = None
+        self._lent[key] = self.allocate(size)
+        block.pointer = int(self._lent[key])
         return block
 
     def collect(self) -> None:

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.exceptions import ShapeError
 
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, with_props
@@ -70,10 +70,10 @@ class WindowOp(NativeOp):
         beyond = before + after - span
         if ceil_mode:
             beyond = min(beyond + stride - 1, before - 1)
+        outputs = (size + beyond) // stride + 1
         if self.padding_mode == "lenient" and (1 + beyond) // stride + 1 < ceil_mode:
-            # That would take a maximum, which JAX cannot use as a size.
-            raise ShapeError
-        return (size + beyond) // stride + 1
+            return pt.maximum(outputs, int(ceil_mode))  # The window may be larger than x.
+        return outputs
 
     def input_size(self, axis: int, size: Any, kernel: Any) -> Any:
         if self.padding_mode == "same":

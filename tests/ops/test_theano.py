@@ -21,11 +21,13 @@ from tests.backends import (
     FRAMEWORK,
     PERFORM,
     QUICK,
+    REWRITTEN,
     Backend,
     assert_close,
     first_line,
     graph_of,
     named,
+    native_ops,
     symbols,
 )
 from tests.family import family
@@ -115,6 +117,16 @@ def test_static_shapes_and_float32(case):
     build, values, _, expected = recorded(case)
     y = build(*(value.astype("float32") for value in values))
     assert (y.type.shape, y.dtype) == (expected[0].shape, "float32")
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_the_inferred_shape_of_a_window_larger_than_the_input(whole):
+    y = theano.pool_2d(x := pt.matrix(), (7, 2), whole, (2, 2))
+    shape = pytensor.function([x], y.shape, mode=REWRITTEN)
+    assert not native_ops(shape)
+    for rows in (1, 2, 6, 7, 10):
+        value = np.ones((rows, 4))
+        assert tuple(shape(value)) == y.eval({x: value}, mode=QUICK).shape
 
 
 @given(st.data(), st.integers(2, 3), some.dtypes)
