@@ -23,6 +23,10 @@ collect_ignore = ["test_pymc.py", "test_pytensor_ml.py"] if sys.version_info < (
 OF_NATIVE_CODE = {
     f"test_{name}" for name in ("compiled", "conv_algorithms", "install", "kernels", "simulator")
 }
+# Of these, the tests that run CUDA.
+OF_KERNELS = {
+    f"test_{name}" for name in ("declarations", "derivatives", "errors", "libraries", "runtime")
+}
 
 pytensor.config.on_opt_error = "raise"
 pytensor.config.on_shape_error = "raise"
@@ -41,8 +45,8 @@ def pytest_sessionstart(session):
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        kernels_alone = "device" in item.fixturenames and item.get_closest_marker("cuda")
-        if kernels_alone or item.path.stem in OF_NATIVE_CODE:
+        about_kernels = item.path.parent.name == "ops" or item.path.stem in OF_KERNELS
+        if item.path.stem in OF_NATIVE_CODE or (about_kernels and item.get_closest_marker("cuda")):
             item.add_marker(pytest.mark.once)
     left_out = [] if config.getoption("--huge") else ["huge"]
     left_out += ["simulator"] if config.getoption("--gpu") else []

@@ -220,9 +220,11 @@ def _dense_crop(x, location, scale, patch_shape, window, transposed_to=None):
     sizes = x.shape[2:] if transposed_to is None else transposed_to
     for d, (size, patch) in enumerate(zip(sizes, patch_shape, strict=True)):
         zoom, pixels = scale[:, d, None, None], np.arange(size)
-        centre = location[:, d, None, None] + (np.arange(patch)[:, None] - (patch - 1) / 2) / zoom
+        offsets = (np.arange(patch)[:, None] - (patch - 1) / 2) / zoom
+        # In this order: a centre far into a signal would lose digits that the kernels keep.
+        apart = (pixels - location[:, d, None, None]) - offsets
         sigma = 0.5 / np.where(zoom.real <= 1, zoom, 1)
-        w = np.exp(-0.5 * ((pixels - centre) / sigma) ** 2) / (math.sqrt(2 * math.pi) * sigma)
+        w = np.exp(-0.5 * (apart / sigma) ** 2) / (math.sqrt(2 * math.pi) * sigma)
         if window is not None:
             w = w * (
                 (window[0][:, d, None, None] <= pixels) & (pixels < window[1][:, d, None, None])

@@ -1,6 +1,10 @@
 """Compiled functions on the workers of a cluster on this machine."""
 
+import pytest
+
 from tests.processes import python, script
+
+pytestmark = pytest.mark.once
 
 
 def test_the_example_agrees_with_one_call():

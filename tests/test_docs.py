@@ -40,6 +40,7 @@ def test_the_reference_names_every_function():
     assert [name for name in THEANO if not re.search(rf"\b{name[7:]}\b", guide)] == []
 
 
+@pytest.mark.once
 def test_the_demo_learns(tmp_path):
     picture = tmp_path / "glimpses.png"
     # Uncompiled, as compiling would take longer than these few steps.

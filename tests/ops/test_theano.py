@@ -108,6 +108,7 @@ def test_every_recorded_call(name):
 # Each Op and each padding mode once. These linkers add nothing to the kernels but compile slowly.
 @pytest.mark.parametrize("case", ["002", "013", "019", "025", "031"])
 @pytest.mark.parametrize("name", ["numba", "c"])
+@pytest.mark.once
 def test_recorded_calls_compile(name, case):
     check_recorded(Backend(name), case)
 
