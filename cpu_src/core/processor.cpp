@@ -28,8 +28,8 @@ i64 cache_bytes() {
 
 const Forced& forced() { return overrides; }
 
-extern "C" PO_EXPORT void po_force(int cache_bytes, int transform_size, int winograd_shared) {
-  overrides = {cache_bytes, transform_size, winograd_shared != 0};
+extern "C" PO_EXPORT void po_force(int cache_bytes, int transform_size, int shared) {
+  overrides = {cache_bytes, transform_size, shared != 0};
 }
 
 }  // namespace po

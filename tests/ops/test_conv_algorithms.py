@@ -131,6 +131,20 @@ def test_every_winograd_transform(points, dtype):
             check("winograd", operands((1, 3, 25), (2, 3, taps), dtype))
 
 
+@pytest.mark.parametrize("length", [320, 384])
+def test_fft_tiles_of_5_and_3_times_a_power_of_two(length, dtype):
+    with forcing(size=length):
+        check("fft", operands((2, 1, 700), (2, 1, 260), dtype))
+
+
+@pytest.mark.parametrize("odd", [3, 5, 9, 15, 25, 27])
+def test_fft_of_whole_planes_at_every_odd_factor(odd, dtype):
+    # Each is that many vectors long, or a power of two times it, on any instruction set.
+    for size in [(32 * odd - 1, 5), (5, 16 * odd - 1)]:
+        with forcing(shared=True):
+            check("fft", operands((2, 2, *size), (2, 2, 3, 4), dtype))
+
+
 # Large enough to be shared out. "auto" chooses each of these, on every instruction set.
 CHOSEN = {
     "winograd": ("winograd", (5, 70, 19, 20), (90, 70, 3, 3), dict(padding=1)),
@@ -141,6 +155,7 @@ CHOSEN = {
     "polyphase": ("polyphase", (4, 3, 127, 127), (96, 3, 11, 11), dict(stride=4)),
     "fft": ("fft", (1, 1, 300, 200), (1, 1, 31, 31), dict(padding="same")),
     "fft, 1-D": ("fft", (3, 1, 20000), (1, 1, 600), {}),
+    "fft, whole planes": ("fft", (1, 1, 140, 130), (1, 1, 70, 60), {}),
 }
 FORCED = {
     "planar": ("planar", (3, 20, 70, 40), (20, 1, 3, 3), dict(groups=20)),
@@ -184,7 +199,7 @@ def test_same_bits_on_any_number_of_threads(name, shared):
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize("name", ["winograd", "polyphase", "fft", "fft, 1-D"])
+@pytest.mark.parametrize("name", ["winograd", "polyphase", "fft", "fft, 1-D", "fft, whole planes"])
 def test_a_nan_stays_in_its_sample(name):
     algorithm, x, w, options = CHOSEN[name]
     x, w, _ = operands((3, *x[1:]), w, "float32")

@@ -1,4 +1,4 @@
-// Large filters by FFT, on overlapping tiles.
+// Large filters by FFT: on overlapping tiles, or on whole planes where that costs less.
 //
 // The filter is real, so two tiles go through one transform, as its real and imaginary parts.
 // Such a pair is always of one sample, so that a NaN stays in its sample. A task takes one pair
@@ -7,6 +7,7 @@
 #include "common/shares.h"
 #include "conv/fourier.h"
 #include "conv/layout.h"
+#include "conv/whole_planes.h"
 #include "core/processor.h"
 
 namespace po::conv {
@@ -229,11 +230,36 @@ class Tiles : Correlation {
   Tiling best_{};
 };
 
+// Tiles or whole planes, whichever costs less.
+template <class T>
+class Cheaper {
+ public:
+  Cheaper(const Problem& problem, Direction direction)
+      : tiles_(problem, direction),
+        planes_(problem, direction),
+        whole_(planes_.cycles() < (forced().shared ? kUnsuitable : tiles_.cycles())) {}
+
+  double cycles() const { return whole_ ? planes_.cycles() : tiles_.cycles(); }
+
+  void correlate(const T* from, const T* w, const T* bias, T* to) const {
+    whole_ ? planes_.correlate(from, w, bias, to) : tiles_.correlate(from, w, bias, to);
+  }
+
+  void differentiate(const T* x, const T* dy, T* dw) const {
+    whole_ ? planes_.differentiate(x, dy, dw) : tiles_.differentiate(x, dy, dw);
+  }
+
+ private:
+  const Tiles<T> tiles_;
+  const WholePlanes<T> planes_;
+  const bool whole_;
+};
+
 }  // namespace
 
 template <class T>
 Algorithm<T> fft() {
-  return algorithm_of<T, Tiles<T>>();
+  return algorithm_of<T, Cheaper<T>>();
 }
 
 template Algorithm<float> fft();

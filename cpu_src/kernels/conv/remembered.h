@@ -24,7 +24,7 @@ auto remembered(const Problem& p, Direction direction, const Make& make) {
   const Forced& f = forced();
   Key key{p.batch,        p.groups,        p.in_channels,    p.out_channels,
           p.flip,         p.channels_last, i64(p.method),    i64(p.activation),
-          i64(direction), f.cache_bytes,   f.transform_size, f.winograd_shared};
+          i64(direction), f.cache_bytes,   f.transform_size, f.shared};
   static_assert(sizeof p.window == 7 * kSpatialAxes * sizeof(i64));
   std::memcpy(&key[12], &p.window, sizeof p.window);
   std::uint64_t hash = 0;

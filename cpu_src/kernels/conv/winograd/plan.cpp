@@ -149,7 +149,7 @@ double Plan::estimate() const {
   total += weight_vectors * times *
            (points * per_point * 0.7 + taps() * (kTransposeCycles + kMemoryCycles / 2));
   if (shared) return total;
-  if (forced().winograd_shared) return kUnsuitable;
+  if (forced().shared) return kUnsuitable;
   if (for_weights) return total;
   const double weight_bytes = weight_vectors * points * kVectorBytes;
   if (weight_bytes > most_bytes()) return kUnsuitable;
