@@ -10,6 +10,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.signal import convolve1d, convolve2d
+from pytensor.tensor.signal.conv import Convolve1d
 
 import pytensor_ops as po
 from pytensor_ops.rewrites.accelerate import signal
@@ -135,7 +136,6 @@ def test_signals_long_enough_for_a_layers_kernels(rng, shapes, mode):
     compare(Backend("perform"), inputs, with_gradients(convolve1d(*inputs, mode), inputs), *values)
 
 
-# The transform's lengths are then 5 and 3 times a power of two.
 @pytest.mark.parametrize("sizes", [(530, 520), (400, 330)])
 def test_a_huge_filter_gets_a_transform(rng, sizes):
     inputs = operands(*(values := [rng.standard_normal((n, n)) for n in sizes]))
@@ -159,20 +159,16 @@ def test_integers_are_left_alone_and_mixed_types_promote(device, rng):
     compare(device, [integers, floats], [convolve1d(integers, floats)], x, w)
 
 
-@pytest.mark.parametrize(
-    ("convolve", "shapes", "linker", "left"),
-    [
-        (convolve1d, [(8,), (3,)], "numba", True),
-        (convolve1d, [(8,), (3,)], "c", False),
-        (convolve1d, [(9, 8), (3,)], "numba", False),
-        (convolve2d, [(900, 900), (700, 700)], "c", True),
-        (convolve2d, [(900, 900), (700, 700)], "cuda", False),
-        (convolve2d, [(900, 900), (70, 700)], "c", False),
-    ],
-)
-def test_static_sizes_where_the_original_is_faster(convolve, shapes, linker, left):
-    [y] = replaced(signal, [convolve(*(pt.tensor(shape=shape) for shape in shapes))], linker)
-    assert signal.suits(y.owner) == left
+@pytest.mark.parametrize("taps", [None, 5])
+def test_numba_inlines_short_signals_and_agrees_on_either_side_of_that(rng, taps):
+    a, b, full = pt.vector(), pt.vector(shape=(taps,)), pt.scalar(dtype="bool")
+    function = pytensor.function([a, b, full], Convolve1d()(a, b, full), mode="NUMBA")
+    assert len(native_ops(function)) == 1
+    for length in (1, 3, 5, 8, 76, 300, 4000):
+        x, w = (rng.standard_normal(2 * n)[::-2] for n in (length, 5))
+        for mode in ("full", "valid"):
+            assert_close(function(x, w, mode == "full"), np.convolve(x, w, mode), 1e-12)
+    assert "empty" in first_line(ValueError, function, np.ones(0), np.ones(5), True)
 
 
 def test_bad_shapes():

@@ -19,12 +19,18 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+from pytensor.link.numba.dispatch.basic import (
+    numba_funcify_and_cache_key,
+    numba_njit,
+    register_funcify_and_cache_key,
+)
+from pytensor.tensor.signal.conv import Convolve1d
 
 from pytensor_ops._native import library
 from pytensor_ops._native.call import ERRORS, Kernel, Result, dtype_code, last_error
 from pytensor_ops.backends import _numba_failures, _numba_updates  # noqa: F401
 from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.ops.convolve import Convolve
 
 llvmlite.binding.load_library_permanently(str(library.find("core")))
 
@@ -181,3 +187,23 @@ def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., An
     key = _SOURCE_HASH.copy()
     key.update(repr((kernel, results)).encode())
     return native_op, key.hexdigest()
+
+
+@register_funcify_and_cache_key(Convolve)
+def _funcify_convolve(op: Convolve, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
+    """Two short signals keep PyTensor's own loop, which needs no call to the library."""
+    native, key = _funcify(op, node)
+    if node.outputs[0].ndim > 1 or op.device != "cpu":
+        return native, key
+    inline, inline_key = numba_funcify_and_cache_key(Convolve1d(), node=node, **kwargs)
+    is_static = any(v.type.shape != (None,) for v in node.inputs[:2])
+
+    @numba_njit
+    def convolve(a: Any, b: Any, full: Any) -> Any:
+        taps, is_full = min(a.size, b.size), full.item()
+        outputs = a.size + b.size - 1 if is_full else abs(a.size - b.size) + 1
+        # Measured, in the time of one product. A static length unrolls the "valid" loop.
+        loop = outputs * (taps / 4 if is_static and not is_full else taps + 40)
+        return inline(a, b, is_full) if taps > 0 and loop <= 3400 else native(a, b, full)
+
+    return convolve, sha256(repr((key, inline_key, is_static)).encode()).hexdigest()

@@ -40,7 +40,7 @@ class WholePlanes : Correlation {
     if (!suits_) return kUnsuitable;
     const double pairs = 1.0 * source.size[0] * groups * source_channels * target_channels;
     const double results = pairs / (for_weights_ ? source.size[0] : source_channels);
-    return pairs * pair_cycles() + results * strip_cycles(result_) +
+    return kOverTiles * (pairs * pair_cycles() + results * strip_cycles(result_)) +
            100.0 * (2 * length_[0] + length_[1]);
   }
 
@@ -73,6 +73,8 @@ class WholePlanes : Correlation {
   static constexpr i64 lanes = kLanes<T>, step = 2 * lanes;
   // Threads share each pass, so small planes would leave them idle.
   static constexpr i64 kLeastTaps = 32;
+  // What a cycle counted here takes beside one of the tiles', measured from 48 to 4096 pixels.
+  static constexpr double kOverTiles = 1.5;
 
   struct Plane {
     i64 size[2], stride[2], start;

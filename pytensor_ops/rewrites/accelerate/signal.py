@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import pytensor.tensor as pt
@@ -15,10 +14,6 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
 from pytensor_ops.ops.convolve import Convolve
-
-# Numba's own loop saves our call's half microsecond up to this many products. And SciPy's FFT of
-# real arrays beats ours from a filter of this many taps on.
-_MOST_PRODUCTS_INLINE, _LEAST_TAPS_FOR_SCIPY = 64, 600**2
 
 
 def _core(node: Apply) -> Any:
@@ -66,19 +61,6 @@ def suits(node: Apply) -> bool:
     )
 
 
-def _original_is_faster(node: Apply, linker: str) -> bool:
-    """As far as static shapes tell."""
-    shapes, core = [variable.type.shape for variable in node.inputs[:2]], _core(node)
-    if linker == "cuda" or any(None in shape or prod(shape[: -core.ndim]) != 1 for shape in shapes):
-        return False
-    a, b = map(prod, shapes)
-    if core.ndim == 1:
-        return linker == "numba" and a * b <= _MOST_PRODUCTS_INLINE
-    is_full = pt.get_underlying_scalar_constant_value(node.inputs[2], raise_not_constant=False)
-    is_full = not isinstance(is_full, Variable) and bool(is_full)
-    return is_full and core.method != "direct" and min(a, b) >= _LEAST_TAPS_FOR_SCIPY
-
-
 def _unbroadcast(x: TensorVariable, other: TensorVariable, leading: int) -> TensorVariable:
     """x, less any copies along the leading axes that the other operand has too."""
     if not x.owner or not isinstance(x.owner.op, Alloc):
@@ -97,8 +79,9 @@ def _convolve(op: Convolve, inputs: list[Any], shape: Any) -> TensorVariable:
     return Apply(op, inputs, [pt.tensor(dtype=inputs[0].dtype, shape=shape)]).outputs[0]
 
 
-def _replacement(node: Apply, linker: str) -> list[Variable] | None:
-    if not suits(node) or _original_is_faster(node, linker):
+@node_rewriter(None)
+def po_convolve(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    if not suits(node):
         return None
     core, [old] = _core(node), node.outputs
     leading = old.ndim - core.ndim
@@ -142,9 +125,5 @@ def po_sum_in_convolve(fgraph: FunctionGraph, node: Apply) -> list[Variable] | N
 
 
 def change(fgraph: FunctionGraph, linker: str) -> None:
-    @node_rewriter(None)
-    def po_convolve(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-        return _replacement(node, linker)
-
     in2out(po_convolve).rewrite(fgraph)
     in2out(po_sum_in_convolve).rewrite(fgraph)
