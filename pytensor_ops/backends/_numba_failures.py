@@ -17,6 +17,7 @@ from wrapt import patch_function_wrapper, wrap_function_wrapper
 # Ours, and those of PyTensor's functions that run a graph. Other calls are compiled as ever.
 _MAY_FAIL = {
     "call_native",
+    "inline_or_native",
     "native_op",
     "numba_funcified_fgraph",
     "numba_ofg",

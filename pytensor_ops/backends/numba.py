@@ -199,11 +199,11 @@ def _funcify_convolve(op: Convolve, node: Apply, **kwargs: Any) -> tuple[Callabl
     is_static = any(v.type.shape != (None,) for v in node.inputs[:2])
 
     @numba_njit
-    def convolve(a: Any, b: Any, full: Any) -> Any:
+    def inline_or_native(a: Any, b: Any, full: Any) -> Any:
         taps, is_full = min(a.size, b.size), full.item()
         outputs = a.size + b.size - 1 if is_full else abs(a.size - b.size) + 1
         # Measured, in the time of one product. A static length unrolls the "valid" loop.
         loop = outputs * (taps / 4 if is_static and not is_full else taps + 40)
         return inline(a, b, is_full) if taps > 0 and loop <= 3400 else native(a, b, full)
 
-    return convolve, sha256(repr((key, inline_key, is_static)).encode()).hexdigest()
+    return inline_or_native, sha256(repr((key, inline_key, is_static)).encode()).hexdigest()
