@@ -57,7 +57,7 @@ NETWORK = """
 
 
 @each_linker
-def test_memory_stays_flat(mode):
+def test_memory_stays_flat(mode, tmp_path):
     source = """
     def resident():
         return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
@@ -77,7 +77,10 @@ def test_memory_stays_flat(mode):
     before = resident()
     print(calls(100_000), resident() - before)
     """
-    failures, growth = map(int, script(NETWORK.replace("MODE", repr(mode)) + source).split())
+    # Numba moves releases about when it optimises, so here it does that as it would for a user.
+    as_shipped = {"NUMBA_OPT": "3", "PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
+    output = script(NETWORK.replace("MODE", repr(mode)) + source, **as_shipped)
+    failures, growth = map(int, output.split())
     assert failures == 50_000 and growth < 1_000_000  # A leak of 20 bytes a failure would show.
 
 
