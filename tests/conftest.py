@@ -50,11 +50,22 @@ def pytest_sessionstart(session):
     assert str(library.FOLDER).startswith(session.config.getoption("--package-in")), library.FOLDER
 
 
+def once_is_enough(item):
+    """Whether a second version of PyTensor would add little to what the other tests show."""
+    name, of_one_op = item.name.partition("[")[0], item.path.parent.name == "ops"
+    if item.path.stem in OF_NATIVE_CODE:
+        return True
+    if item.get_closest_marker("cuda"):
+        return of_one_op or item.path.stem in OF_KERNELS or name.startswith("test_one_function")
+    # test_graphs.py takes each Op through both linkers too. Only one Python has PyTorch.
+    repeats = name == "test_linkers" or "[perform" in item.name
+    return of_one_op and repeats and not item.get_closest_marker("pytorch")
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        about_kernels = item.path.parent.name == "ops" or item.path.stem in OF_KERNELS
-        if item.path.stem in OF_NATIVE_CODE or (about_kernels and item.get_closest_marker("cuda")):
+        if once_is_enough(item):
             item.add_marker(pytest.mark.once)
     left_out = [] if config.getoption("--huge") else ["huge"]
     left_out += ["simulator"] if config.getoption("--gpu") else []
