@@ -5,8 +5,8 @@ from tests.processes import ROOT
 
 # Parallel test processes would otherwise spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-# Most of the time goes to compiling graphs, which this cuts by 40%. Numba's cache does not record
-# the level, so that code gets a folder of its own, where no user or benchmark will meet it.
+# Many tests mostly compile graphs, which is quicker with less optimisation. Numba's cache does not
+# record the level, so that code gets a folder of its own, where no user or benchmark will meet it.
 os.environ.setdefault("NUMBA_OPT", "1")
 os.environ["PYTENSOR_FLAGS"] = (
     f"base_compiledir='{ROOT}/build/pytensor',gcc__cxxflags=-O0,{os.getenv('PYTENSOR_FLAGS', '')}"

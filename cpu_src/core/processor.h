@@ -12,7 +12,7 @@ PO_EXPORT i64 cache_bytes();
 struct Forced {
   i64 cache_bytes = 0;
   i64 transform_size = 0;  // Winograd's points, or the FFT's length, on each axis.
-  bool shared = false;     // Whether threads share each of their transforms.
+  bool shared = false;     // Threads share each transform: Winograd's, or a whole plane's FFT.
 };
 PO_EXPORT const Forced& forced();
 

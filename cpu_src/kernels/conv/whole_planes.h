@@ -98,7 +98,7 @@ class WholePlanes : Correlation {
     return group * weights.group + k * weights.target + c * weights.source;
   }
 
-  // The next number with no prime factor above 5.
+  // The next length that is a power of two times one of these, which the butterflies can split.
   static i64 smooth(i64 least) {
     i64 best = std::numeric_limits<i64>::max();
     for (const i64 odd : {1, 3, 5, 9, 15, 25, 27}) {
