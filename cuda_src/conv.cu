@@ -125,6 +125,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int TM = kTiles[TileIndex].thread_rows, TN = kTiles[TileIndex].thread_columns;
   constexpr int kLoadsA = M * K / kThreads, kLoadsB = (N * K + kThreads - 1) / kThreads;
   constexpr int kSkew = 16 / sizeof(T);  // Puts the steps of one slot in different banks.
+  // Where the sums fill half the registers, loading many steps ahead would spill them.
+  constexpr int kUnrolled = sizeof(T) == 8 && TM * TN >= 32 ? 2 : K;
   static_assert(M / TM * (N / TN) == kThreads && kThreads % M == 0 && kThreads % N == 0);
   using Rows = Share<T, M / TM, TM>;
   using Columns = Share<T, N / TN, TN>;
@@ -225,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         stage(buffer);
         __syncthreads();  // The slab is whole, and nobody reads the other buffer any more.
         if (first + K < count) fetch(first + K);
-#pragma unroll
+#pragma unroll kUnrolled
         for (int k = 0; k < K; ++k) {
           T a[TM], b[TN];
           Rows::load(slab_a[buffer][k], own_row, a);

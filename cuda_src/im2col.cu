@@ -20,7 +20,7 @@ struct Unfold {
 namespace po::cuda {
 
 template <class T, class I, bool ToColumns>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     unfold(const __grid_constant__ Unfold<T, I, ToColumns> a) {
   const Slide<I>& slide = a.slide;
   for_each_index(a.planes * (ToColumns ? slide.out_block : slide.in_block), [&](I index) {
@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kThreads)
       I done = 0;
       // The taps that the walk skips are padding.
       const auto pad_until = [&](I tap) {
+#pragma unroll 1
         for (; done < tap; ++done) column[done * slide.out_block] = 0;
       };
       for_each_input(slide, place.at, [&](I input, I tap) {
