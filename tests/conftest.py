@@ -28,9 +28,7 @@ settings.register_profile("thorough", max_examples=5000, derandomize=True, **QUI
 settings.load_profile("quick")
 
 collect_ignore = ["test_pymc.py", "test_pytensor_ml.py"] if sys.version_info < (3, 12) else []
-OF_NATIVE_CODE = {
-    f"test_{name}" for name in ("compiled", "conv_algorithms", "install", "kernels", "simulator")
-}
+OF_NATIVE_CODE = {f"test_{name}" for name in ("conv_algorithms", "install", "kernels", "simulator")}
 # Of these, the tests that run CUDA.
 OF_KERNELS = {
     f"test_{name}" for name in ("declarations", "derivatives", "errors", "libraries", "runtime")

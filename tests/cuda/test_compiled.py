@@ -6,7 +6,8 @@ import pytest
 
 from pytensor_ops.cuda import _kernels
 
-pytestmark = pytest.mark.cuda
+# It says nothing about a card, whose minutes are better spent on other tests.
+pytestmark = [pytest.mark.cuda, pytest.mark.simulator]
 KERNELS = sorted(_kernels.all_kernels())
 THREADS = int(re.search(r"kThreads = (\d+)", (_kernels.SOURCES / "device/kernel.h").read_text())[1])
 
