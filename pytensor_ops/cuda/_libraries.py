@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,12 +18,17 @@ _TOLERANCES = {4: 2e-5, 8: 1e-12}
 
 
 class LibraryError(RuntimeError):
-    pass
+    """A library has refused some work."""
 
 
 @cache
 def note(message: str) -> None:
     logging.getLogger("pytensor_ops").warning(message)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 class Library:
@@ -74,15 +79,37 @@ class Library:
         note(f"{problem}, so our own kernels run. {cure}, or pass {self.name}=False.")
         return False
 
+    def give_way(self, choice: Choice, problem: str) -> None:
+        """Tell the user that our own kernel takes some work, or raise if they forbade that."""
+        if choice is True:
+            raise RuntimeError(f"{problem}. With {self.name}='auto' our own kernel runs.") from None
+        note(f"{problem}, so our own kernel runs.")
 
-def agrees(what: str, results: Callable[[Any], list[np.ndarray]], theirs: Any, ours: Any) -> bool:
-    """Whether `results` are the same by either way of computing them. If not, this warns."""
-    expected = results(ours)
+    def passes(self, choice: Choice, failure: "Failure | None") -> bool:
+        """Whether the library may be used, given the outcome of `self_check`."""
+        if failure and failure.is_wrong and choice is not True:
+            _warn_once(f"{failure.problem}, so ours runs instead")
+        elif failure:
+            self.give_way(choice, failure.problem)
+        return failure is None
+
+
+class Failure(NamedTuple):
+    """Refusing a case is within a library's rights. A wrong result is not."""
+
+    problem: str
+    is_wrong: bool
+
+
+def self_check(
+    what: str, results: Callable[[Any], list[np.ndarray]], theirs: Any, ours: Any
+) -> Failure | None:
+    """Compare the `results` of a library's way of computing them with those of ours."""
     try:
-        for a, b in zip(results(theirs), expected, strict=True):
-            if not np.linalg.norm(a - b) <= _TOLERANCES[b.itemsize] * np.linalg.norm(b):
-                raise LibraryError("its result differs from our own kernel's")
+        given = results(theirs)
     except LibraryError as error:
-        warnings.warn(f"{what} failed a check ({error}), so ours runs instead", stacklevel=2)
-        return False
-    return True
+        return Failure(f"{what} refuses the case that we check it on ({error})", is_wrong=False)
+    for a, b in zip(given, results(ours), strict=True):
+        if not np.linalg.norm(a - b) <= _TOLERANCES[b.itemsize] * np.linalg.norm(b):
+            return Failure(f"{what} differs from our own kernel's", is_wrong=True)
+    return None

@@ -2,7 +2,7 @@
 //
 // As on a card, float32 products are rounded to TF32 unless the caller forbids that, and cuDNN
 // offers first the algorithms that we must not take. CUDA_SIM_WRONG_LIBRARIES=1 spoils the results,
-// and CUDA_SIM_CUDNN_REFUSES=1 leaves no algorithm for a stride.
+// and CUDA_SIM_CUDNN_REFUSES leaves no algorithm for a stride (1), or for any layer (2).
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -137,7 +137,8 @@ int run(int target, const Array* y, void* dy, const Array* x, void* dx, const Ar
 }
 
 int offer(const Window* c, int fft, int* count, Offer* offers) {
-  const int status = sim::setting("CUDNN_REFUSES", 0) && c->stride[1] > 1 ? kNotSupported : 0;
+  const long refuses = sim::setting("CUDNN_REFUSES", 0);
+  const int status = refuses == 2 || (refuses && c->stride[1] > 1) ? kNotSupported : 0;
   const Offer all[] = {{fft + 1, kNotSupported, -1, 0, 1, kFmaMath, {}},
                        {fft + 1, status, -1, 0, 1, kTensorMath, {}},
                        {0, status, -1, 0, 0, kFmaMath, {}},

@@ -12,7 +12,7 @@ from pytensor.graph.basic import Apply
 from pytensor_ops.cuda import _arrays, _cudnn, _device
 from pytensor_ops.cuda._arrays import DeviceArray, empty, transpose
 from pytensor_ops.cuda._generated import Map, Shape, mapping
-from pytensor_ops.cuda._libraries import Choice, LibraryError, agrees, note
+from pytensor_ops.cuda._libraries import Choice, Failure, LibraryError, self_check
 from pytensor_ops.ops.conv import Conv, ConvGradInput, ConvGradWeight, ConvOp
 
 # cuDNN's kernels may load vectors.
@@ -91,7 +91,7 @@ def _add_bias(dtype: np.dtype) -> Map:
 
 
 @cache
-def _cudnn_agrees(gpu: _device.Gpu, op: ConvOp, dtype: np.dtype, launcher: Any) -> bool:
+def _check_cudnn(gpu: _device.Gpu, op: ConvOp, dtype: np.dtype, launcher: Any) -> Failure | None:
     """On a small layer of the Op's kind, with enough channels for tensor cores to be tempted."""
     rng, kernel = np.random.default_rng(0), (3,) * op.rank
     shapes = {
@@ -104,7 +104,7 @@ def _cudnn_agrees(gpu: _device.Gpu, op: ConvOp, dtype: np.dtype, launcher: Any) 
     sizes = [] if op.shape_input is None else [np.array(shape)]
     node = op.make_node(*map(pt.constant, values + sizes))
     inputs = [*map(_arrays.upload, values), *sizes]
-    return agrees(
+    return self_check(
         f"cuDNN's {dtype} convolution ({_roles(op)[0].name})",
         lambda compute: [compute().get()],
         lambda: _Layer(op)(inputs, shape),
@@ -127,21 +127,20 @@ def with_cudnn(node: Apply, launcher: Any, choice: Choice) -> Callable[..., list
         groups=min(op.groups, 2),
     )
     layer = _Layer(op)
-    checked: dict[_device.Gpu, bool] = {}
+    checked: dict[_device.Gpu, Failure | None] = {}
 
     def run(*inputs: Any) -> list[Any]:
         [shape], (a, b, *_) = ours.shapes(inputs), inputs
         if 0 in (*shape, *a.shape, *b.shape) or not _cudnn.LIBRARY.is_chosen(choice):
             return ours(*inputs)
         if a.gpu not in checked:
-            checked[a.gpu] = _cudnn_agrees(a.gpu, specimen, a.dtype, launcher)
-        try:
-            return [layer(inputs, shape)] if checked[a.gpu] else ours(*inputs)
-        except LibraryError as error:
-            refusal = f"{op.function}: cuDNN refuses a convolution ({error})"
-            if choice is True:
-                raise RuntimeError(f"{refusal}. With cudnn='auto' our own kernel runs.") from None
-            note(f"{refusal}, so our own kernel runs.")
-            return ours(*inputs)
+            checked[a.gpu] = _check_cudnn(a.gpu, specimen, a.dtype, launcher)
+        if _cudnn.LIBRARY.passes(choice, checked[a.gpu]):
+            try:
+                return [layer(inputs, shape)]
+            except LibraryError as error:
+                refusal = f"{op.function}: cuDNN refuses a convolution ({error})"
+                _cudnn.LIBRARY.give_way(choice, refusal)
+        return ours(*inputs)
 
     return run

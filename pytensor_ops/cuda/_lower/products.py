@@ -13,7 +13,7 @@ from pytensor.tensor.math import Dot
 from pytensor_ops.cuda import _arrays, _cublas, _device
 from pytensor_ops.cuda._arrays import DeviceArray, empty, reshape, transpose, upload
 from pytensor_ops.cuda._generated import Kernel, c_type
-from pytensor_ops.cuda._libraries import Choice, agrees
+from pytensor_ops.cuda._libraries import Choice, Failure, self_check
 from pytensor_ops.cuda._lower._base import Context, Step, dtype_of, lower
 
 _TILE = 64  # kProductTile
@@ -34,7 +34,7 @@ def _own_product(a: DeviceArray, b: DeviceArray, result: DeviceArray) -> None:
 
 
 @cache
-def _cublas_agrees(gpu: _device.Gpu, dtype: np.dtype) -> bool:
+def _check_cublas(gpu: _device.Gpu, dtype: np.dtype) -> Failure | None:
     """On a single product and a batch, with each operand transposed once."""
 
     def results(multiply: Any) -> list[np.ndarray]:
@@ -45,7 +45,7 @@ def _cublas_agrees(gpu: _device.Gpu, dtype: np.dtype) -> bool:
         multiply(transpose(a, (0, 2, 1)), b, products[1])
         return [product.get() for product in products]
 
-    return agrees(f"cuBLAS's {dtype} product", results, _cublas.multiply, _own_product)
+    return self_check(f"cuBLAS's {dtype} product", results, _cublas.multiply, _own_product)
 
 
 def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> DeviceArray:
@@ -69,9 +69,14 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> D
             reshape(_arrays.broadcast_to(x, (*batch, *x.shape[-2:])), (prod(batch), *x.shape[-2:]))
             for x in (a, b)
         )
-    use_cublas = dtype.kind == "f" and depth and _cublas.LIBRARY.is_chosen(cublas)
-    multiply = _cublas.multiply if use_cublas and _cublas_agrees(a.gpu, dtype) else _own_product
-    multiply(a, b, result)
+    library = _cublas.LIBRARY
+    use_cublas = (
+        dtype.kind == "f"
+        and depth
+        and library.is_chosen(cublas)
+        and library.passes(cublas, _check_cublas(a.gpu, dtype))
+    )
+    (_cublas.multiply if use_cublas else _own_product)(a, b, result)
     return result
 
 

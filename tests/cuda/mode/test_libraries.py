@@ -22,7 +22,12 @@ X, W = np.ones((1, 2, 6, 6)), np.ones((3, 2, 2, 2))
 
 @pytest.fixture
 def first_use():
-    caches = products._cublas_agrees, convolution._cudnn_agrees, _libraries.note
+    caches = (
+        products._check_cublas,
+        convolution._check_cudnn,
+        _libraries.note,
+        _libraries._warn_once,
+    )
     [cache.cache_clear() for cache in caches]
     yield
     [cache.cache_clear() for cache in caches]
@@ -72,8 +77,9 @@ def test_convolutions(rng, dtype, channels_last, name, x, w, options):
     *inputs, upstream = symbols([x, w, bias, dy := rng.standard_normal(y.shape).astype(dtype)])
     output = getattr(po, f"{name}{x.ndim - 2}d")(*inputs, **options)
     gradients = pt.grad(None, inputs, known_grads={output: upstream})
-    # A card's cuDNN may refuse the rarer layers, but not those with channels first.
-    mode = FORCED if gpu.simulator or not channels_last else po.cuda.mode(strict=True)
+    # The real cuDNN has no deterministic algorithm for some of the rarer layers.
+    usual = x.ndim < 5 and not channels_last and "dilation" not in options
+    mode = FORCED if gpu.simulator or usual else po.cuda.mode(strict=True)
     function = compiled([*inputs, upstream], [output, *gradients], mode)
     first = function(x, w, bias, dy)
     with gpu.library_calls() as (_, handed):
@@ -110,11 +116,15 @@ def test_the_first_algorithm_that_keeps_our_promises_is_taken(algorithm, chosen)
 
 @simulated
 @pytest.mark.parametrize(
-    ("options", "reason"),
-    [(dict(padding="same"), "not symmetric"), (dict(stride=2), "no deterministic")],
+    ("refuses", "options", "reason"),
+    [
+        ("1", dict(padding="same"), "not symmetric"),
+        ("1", dict(stride=2), "no deterministic"),
+        ("2", {}, "refuses the case that we check it on"),
+    ],
 )
-def test_what_cudnn_refuses(first_use, monkeypatch, caplog, options, reason):
-    monkeypatch.setenv("CUDA_SIM_CUDNN_REFUSES", "1")
+def test_what_cudnn_refuses(first_use, monkeypatch, caplog, refuses, options, reason):
+    monkeypatch.setenv("CUDA_SIM_CUDNN_REFUSES", refuses)
     function, expected = layer("CUDA", **options), layer(po.cuda.mode(cudnn=False), **options)(X, W)
     with caplog.at_level(logging.WARNING):
         np.testing.assert_array_equal([function(X, W), function(X, W)], [expected] * 2)
@@ -135,6 +145,9 @@ def test_a_library_that_is_wrong_is_not_used(first_use, monkeypatch):
         results = [*function(), *function()]
     assert sorted(str(warning.message)[:5] for warning in caught) == ["cuBLA", "cuDNN"]
     assert [set(result.flat) for result in results] == [{8}, {6}] * 2
+    for name, other in [("cudnn", "cublas"), ("cublas", "cudnn")]:
+        forced = both(po.cuda.mode(**{name: True, other: False}))
+        assert f"differs from our own kernel's. With {name}=" in first_line(RuntimeError, forced)
 
 
 def test_a_library_that_is_missing(first_use, monkeypatch, caplog):
