@@ -48,8 +48,7 @@ __global__ void __launch_bounds__(kThreads) map(const __grid_constant__ MapArgum
 
 // Leaves a check's number in the function's status word, unless an earlier check has failed.
 PO_DEVICE void report(i64 status, i64 number) {
-  i64& word = *reinterpret_cast<i64*>(status);
-  if (word == 0) word = number;
+  atomicCAS(reinterpret_cast<unsigned long long*>(status), 0, number);
 }
 
 }  // namespace po::cuda

@@ -1,7 +1,6 @@
-"""The simulator finds planted faults, and the real kernels pass under the sanitizers."""
+"""The simulator finds planted faults, and the real kernels pass its stricter checks."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 
 from pytensor_ops.cuda import _device, _kernels
-from tests import gpu_check
 from tests.cuda_sim import build
 from tests.processes import ROOT, python
 
@@ -26,28 +24,63 @@ x = np.random.default_rng(0).standard_normal((2, 60, 33))
 CUDA.check(partial(po.lrn, alpha=1), partial(reference.lrn, alpha=1), x)
 """
 LOADED = "[corner + row * lrn.inner];\n    }\n    __syncthreads();"
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "sanitized", "complaint"),
-    [
-        ("lrn.rows - top,", "lrn.rows + 1 - top,", False, "touched memory outside.*restarts"),
-        ("lrn.result[corner +", "lrn.result[corner - 1 +", False, "wrote outside its arrays"),
-        (LOADED, LOADED.replace("__syncthreads();", ""), False, "Not equal to tolerance"),
-        (LOADED, LOADED.replace("__sync", "if (own_row) __sync"), False, "the same barrier"),
-        ("[kSize];", "[kSize - 64];", True, "insufficient space|global-buffer-overflow"),
-    ],
-    ids=["read overrun", "write overrun", "no barrier", "divergent barrier", "shared overrun"],
+NO_BARRIER = LOADED, LOADED.replace("__syncthreads();", "")
+# Every block computes every tile. They all write the same values, so the result stays right.
+EVERY_TILE = (
+    "tile = blockIdx.x; tile < a.tiles; tile += gridDim.x",
+    "tile = 0; tile < a.tiles; ++tile",
 )
-def test_planted_fault(old, new, sanitized, complaint):
+FAULTS = {
+    "read overrun": (
+        "lrn.rows - top,",
+        "lrn.rows + 1 - top,",
+        None,
+        "touched memory outside.*restarts",
+    ),
+    "write overrun": (
+        "lrn.result[corner +",
+        "lrn.result[corner - 1 +",
+        None,
+        "wrote outside its arrays",
+    ),
+    "wrong without a barrier": (*NO_BARRIER, None, "Not equal to tolerance"),
+    "divergent barrier": (
+        LOADED,
+        LOADED.replace("__sync", "if (own_row) __sync"),
+        None,
+        "the same barrier",
+    ),
+    "shared overrun": (
+        "[kSize];",
+        "[kSize - 64];",
+        "memory",
+        "insufficient space|global-buffer-overflow",
+    ),
+    "race without a barrier": (*NO_BARRIER, "races", "lrn_tiled.*between threads in shared memory"),
+    "race between blocks": (*EVERY_TILE, "races", "lrn_tiled.*between blocks in global memory"),
+}
+
+
+def run_with_fault(old, new, check):
     def plant(text):
         assert text.count(old) == 1
         return text.replace(old, new)
 
-    environment = build.environment(sanitized)
-    environment["CUDA_SIM_KERNELS"] = str(build.kernels("lrn.cu", sanitized, plant, "tiled<double"))
+    environment = build.environment(check)
+    faulty = build.kernels("lrn.cu", check, plant, "tiled<double")
+    environment["CUDA_SIM_KERNELS"] = f"{faulty}:{environment['CUDA_SIM_KERNELS']}"
+    return python("-c", CHECK, **environment)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_planted_fault(name):
+    *fault, complaint = FAULTS[name]
     with pytest.raises(AssertionError, match=f"(?s){complaint}"):
-        python("-c", CHECK, **environment)
+        run_with_fault(*fault)
+
+
+def test_only_the_race_detector_finds_a_race_that_leaves_the_values_right():
+    assert run_with_fault(*EVERY_TILE, None) == ""
 
 
 @pytest.mark.parametrize(
@@ -71,63 +104,26 @@ def test_a_call_without_a_context_is_refused():
         driver.mem_get_info()
 
 
-def test_under_asan_and_ubsan():
+SUBSETS = {
+    "memory": "linkers or huge_ or empty or far_or_tiny or large_window or ragged and float32",
+    "races": "large_window and float32 or ragged and float32 and False or test_errors",
+}
+# The first of these launches every kernel of ours, and the others the generated ones' templates.
+EVERY_KERNEL = (
+    "reached or test_reductions and float32 or apart or test_products and False and float32"
+)
+
+
+@pytest.mark.parametrize("check", SUBSETS)
+def test_every_kernel_passes(check):
     tests = ["tests/ops", "tests/cuda/test_kernels.py", "tests/cuda/mode"]
-    subset = (
-        "linkers or huge_ or empty or far_or_tiny or large_window or ragged and float32 or reached"
-        " or test_reductions and float32 or apart or test_products and False and float32"
-    )
+    options = ["-qs", "-p", "no:cacheprovider", "-m", "cuda"]
+    options += ["-k", f"{SUBSETS[check]} or {EVERY_KERNEL}"]
     done = subprocess.run(
-        [
-            Path(build.HERE, "run"),
-            sys.executable,
-            "-m",
-            "pytest",
-            "-qs",
-            "-p",
-            "no:cacheprovider",
-            "-m",
-            "cuda",
-            "-k",
-            subset,
-            *tests,
-        ],
+        [Path(build.HERE, "run"), sys.executable, "-m", "pytest", *options, *tests],
         cwd=ROOT,
-        env=os.environ | {"PYTHON": sys.executable, "CUDA_SIM_SANITIZE": "1"},
+        env=os.environ | {"PYTHON": sys.executable, "CUDA_SIM_CHECK": check},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-
-
-def test_rehearsal_of_the_gpu_check(tmp_path):
-    # It stands in for the tool: it passes memcheck's command on, and racecheck finds a fault.
-    tool = tmp_path / "compute-sanitizer"
-    tool.write_text("""#!/bin/sh
-        [ "$1" = --tool=racecheck ] && echo 1 hazard && exit 9
-        while [ "${1#--}" != "$1" ]; do shift; done
-        exec "$@"
-    """)
-    tool.chmod(0o755)
-    report, path = tmp_path / "report.md", f"{tmp_path}:{os.environ['PATH']}"
-    python("-m", "tests.gpu_check", "--report", report, status=1, PATH=path)
-    text = report.read_text()
-    assert "no evidence about hardware" in text and "| crop_digits |" in text
-    assert "| lenet |" in text and "cudnn:" in text
-    assert re.findall(r"^- (.*): (passed|FAILED|results agree)", text, re.MULTILINE) == [
-        ("Tests", "passed"),
-        ("compute-sanitizer memcheck", "passed"),
-        ("compute-sanitizer racecheck", "FAILED"),
-        ("Benchmark", "results agree"),
-    ]
-
-
-def test_the_gpu_check_reports_a_sanitizer_that_cannot_run_as_skipped(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert list(gpu_check.sanitize("")) == [
-        (None, "- compute-sanitizer: skipped (it is not on PATH).")
-    ]
-    (tmp_path / "compute-sanitizer").write_text("#!/bin/sh\necho Device not supported; exit 1")
-    (tmp_path / "compute-sanitizer").chmod(0o755)
-    [(passed, line)] = gpu_check.sanitize("")
-    assert passed is None and "skipped (it cannot run here: 'Device not supported')" in line

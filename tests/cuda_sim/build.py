@@ -19,7 +19,11 @@ BUILT = HERE.parents[1] / "build" / "cuda_sim"
 CXX = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17"]
 # Kernels reinterpret arrays as vectors. Clang's and nvcc's pragmas mean nothing to GCC.
 KERNEL_FLAGS = ["-fno-strict-aliasing", "-Wno-unknown-pragmas", "-Wno-attributes"]
-SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# By what they check. races.cpp takes the place of ThreadSanitizer's own library.
+CHECKS = {
+    "memory": ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "races": ["-O1", "-fsanitize=thread", "-nodefaultlibs"],
+}
 
 
 def nvidia_headers(package):
@@ -67,19 +71,19 @@ def driver():
     return library("libcuda.so.1", depends, build)
 
 
-def kernel_flags(sanitized, level):
-    flags = [*KERNEL_FLAGS, *(SANITIZED if sanitized else [level]), "-fPIC"]
+def kernel_flags(check, level):
+    flags = [*KERNEL_FLAGS, *(CHECKS[check] if check else [level]), "-fPIC"]
     # Generated kernels, and those with a planted fault, share their symbols with others.
     return flags + (["-fno-gnu-unique"] if "clang" not in cxx("--version") else [])
 
 
-def for_generated_kernels(sanitized):
+def for_generated_kernels(check):
     """The command with which the driver builds them, and where to."""
-    flags, against = [*kernel_flags(sanitized, "-O1"), "-fwrapv"], driver()
+    flags, against = [*kernel_flags(check, "-O1"), "-fwrapv"], driver()
     headers = [p.read_text() for p in sorted(_kernels.SOURCES.rglob("*.*h"))]
 
     def precompile(path):
-        cxx(*flags, "-xc++-header", HERE / "cuda_language.h", "-o", path)
+        cxx(*flags, "-c", "-xc++-header", HERE / "cuda_language.h", "-o", path)
 
     folder = library("cuda_language.h.gch", [flags, headers, against], precompile).parent
     command = [*CXX, *flags, "-shared", *(f"-I{f}" for f in (folder, HERE, _kernels.SOURCES))]
@@ -87,7 +91,7 @@ def for_generated_kernels(sanitized):
     return {"CUDA_SIM_COMPILE": f"LD_PRELOAD= {shlex.join(command)}", "CUDA_SIM_BUILT": str(folder)}
 
 
-def kernels(file, sanitized=False, edit=None, only=""):
+def kernels(file, check=None, edit=None, only=""):
     """Every kernel of a .cu file whose expression holds `only`. `edit` may plant a fault."""
     files = _kernels.included_files(file)
     text = edit(files[file]) if edit else files[file]
@@ -95,7 +99,7 @@ def kernels(file, sanitized=False, edit=None, only=""):
     entries = "".join(f"sim::entry(&{expression}), " for expression in sorted(own))
     source = f"""#include "cuda_language.h"\n#line 1 "{file}"\n{text}
         extern "C" {{ sim::Entry sim_entries[] = {{{entries}{{}}}}; }}"""
-    flags, against = [*kernel_flags(sanitized, "-O2"), "-shared"], driver()
+    flags, against = [*kernel_flags(check, "-O2"), "-shared"], driver()
 
     def build(path):
         folders = [f"-I{HERE}", f"-I{_kernels.SOURCES}"]
@@ -104,16 +108,16 @@ def kernels(file, sanitized=False, edit=None, only=""):
     return library(f"{file}.so", [source, files, flags, against], build)
 
 
-def environment(sanitized=False):
+def environment(check=None):
     """The variables with which a process finds the simulator in place of NVIDIA's driver."""
     files = sorted({kernel.file for kernel in _kernels.all_kernels()})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        libraries = list(pool.map(lambda file: str(kernels(file, sanitized)), files))
+        libraries = list(pool.map(lambda file: str(kernels(file, check)), files))
     search = [str(driver().parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     variables = {"LD_LIBRARY_PATH": ":".join(search), "CUDA_SIM_KERNELS": ":".join(libraries)}
-    variables |= for_generated_kernels(sanitized)
+    variables |= for_generated_kernels(check)
     variables |= dict.fromkeys(["PYTENSOR_OPS_CUBLAS", "PYTENSOR_OPS_CUDNN"], str(driver()))
-    if sanitized:
+    if check == "memory":
         # ASan must come first, and finds the C++ library's functions only if that is there too.
         first = [cxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
         variables["LD_PRELOAD"] = ":".join(first)

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "elf_file.h"
+#include "races.h"
 #include "state.h"
 #include "threads.h"
 
@@ -125,11 +126,13 @@ void on_fault(int, siginfo_t*, void*) {
 void run_grid(const CUfunc_st& function, const void* argument, unsigned blocks, unsigned threads) {
   const bool reversed = setting("REVERSED", 0);
   position.grid.x = blocks;
+  races::start_launch(function.shared_arrays);
   for (unsigned block = 0; block < blocks; ++block) {
     position.block.x = reversed ? blocks - 1 - block : block;
     for (const auto& [array, size] : function.shared_arrays) std::memset(array, 0xff, size);
-    if (const char* error = run_block(*function.entry, argument, threads, reversed)) {
-      return poison(CUDA_ERROR_LAUNCH_FAILED, error);
+    const char* error = run_block(*function.entry, argument, threads, reversed);
+    if (error || (error = races::found())) {
+      return poison(CUDA_ERROR_LAUNCH_FAILED, (function.name + ": " + error).c_str());
     }
   }
 }

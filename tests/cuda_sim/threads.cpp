@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <utility>
 
 #ifdef __x86_64__
 // Ten times faster than ucontext, which saves the signal mask.
@@ -24,6 +25,7 @@ asm(R"(
 namespace sim {
 
 Position position;
+unsigned barriers_passed = 0;
 
 namespace {
 
@@ -70,6 +72,9 @@ Fiber fibers[kMostThreads];
 Context scheduler;
 const Entry* running;
 const void* running_argument;
+char* const stacks =
+    static_cast<char*>(mmap(nullptr, kMostThreads* kStackBytes, PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
 
 Fiber& current() { return fibers[position.thread.x]; }
 
@@ -105,6 +110,21 @@ const char* run_warp(unsigned first, unsigned lanes, bool reversed) {
 
 }  // namespace
 
+bool is_local(const void* address) {
+  const auto within = [&](const void* start, size_t size) {
+    return reinterpret_cast<size_t>(address) - reinterpret_cast<size_t>(start) < size;
+  };
+  if (!running) return true;  // A library of kernels is being loaded.
+  return within(stacks, kMostThreads * kStackBytes) || within(&position, sizeof position) ||
+         within(running_argument, running->argument_size);
+}
+
+// Fibers take turns, so this is atomic. It is here to be out of the race detector's sight.
+unsigned long long compare_and_swap(unsigned long long* word, unsigned long long expected,
+                                    unsigned long long value) {
+  return std::exchange(*word, *word == expected ? value : *word);
+}
+
 void barrier(int line) {
   current().line = line;
   wait_as(State::kAtBarrier);
@@ -117,9 +137,6 @@ unsigned long shuffle_down(unsigned mask, unsigned long bits, unsigned delta) {
 }
 
 const char* run_block(const Entry& entry, const void* argument, unsigned threads, bool reversed) {
-  static char* const stacks =
-      static_cast<char*>(mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE,
-                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   if (stacks == MAP_FAILED) std::abort();
   running = &entry, running_argument = argument;
   for (unsigned t = 0; t < threads; ++t) {
@@ -127,7 +144,7 @@ const char* run_block(const Entry& entry, const void* argument, unsigned threads
     fibers[t].state = State::kReady;
   }
   const unsigned warps = (threads + kWarp - 1) / kWarp;
-  for (;;) {
+  for (;; ++barriers_passed) {
     for (unsigned i = 0; i < warps; ++i) {
       const unsigned first = (reversed ? warps - 1 - i : i) * kWarp;
       const unsigned lanes = threads - first < kWarp ? threads - first : kWarp;
@@ -141,7 +158,7 @@ const char* run_block(const Entry& entry, const void* argument, unsigned threads
       }
       fibers[t].state = State::kReady;
     }
-    if (done) return nullptr;
+    if (done) return running = nullptr, nullptr;
   }
 }
 

@@ -13,6 +13,11 @@ struct Position {
   Index thread, block, grid;
 };
 extern Position position;
+// A count that changes each time the running block passes a barrier.
+extern unsigned barriers_passed;
+
+// Whether an address is on a thread's stack, or in what a kernel can only read.
+bool is_local(const void* address);
 
 // A kernel that the host's compiler has built. Each library of them has a list, `sim_entries`.
 struct Entry {
@@ -23,6 +28,8 @@ struct Entry {
 
 void barrier(int line);
 unsigned long shuffle_down(unsigned mask, unsigned long bits, unsigned delta);
+unsigned long long compare_and_swap(unsigned long long* word, unsigned long long expected,
+                                    unsigned long long value);
 
 // Returns what went wrong, or null.
 const char* run_block(const Entry& entry, const void* argument, unsigned threads, bool reversed);
