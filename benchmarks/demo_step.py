@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch_pass import dense_crop, flushed_denormals
+from torch_pass import dense_crop, flushed_denormals, freshly_compiled
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import attention_network as demo
@@ -17,38 +17,53 @@ import attention_network as demo
 RATE = 1e-6
 
 
-def torch_step(
-    start: list[np.ndarray],
-    images: np.ndarray,
-    labels: np.ndarray,
-    layout: torch.memory_format,
-    device: str,
+def start(batch: int) -> tuple[demo.Network, np.ndarray, np.ndarray]:
+    """The same network, images and labels each time."""
+    network = demo.Network(np.random.default_rng(0), attend=True)
+    images = network.rng.random((batch, 1, demo.CANVAS, demo.CANVAS), "float32")
+    return network, images, network.rng.integers(10, size=batch)
+
+
+def ours(batch: int, mode: Any = None) -> Callable[[], float]:
+    network, images, labels = start(batch)
+    step = demo.compile_step(network, mode)
+    return lambda: float(step(images, labels, np.float32(RATE)))
+
+
+def pytorch(
+    batch: int, channels_last: bool = False, device: str = "cpu", compiled: bool = False
 ) -> Callable[[], float]:
+    network, images, labels = start(batch)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+
     def tensor(value: np.ndarray) -> torch.Tensor:
         copy = torch.tensor(value)
         return copy.contiguous(memory_format=layout) if value.ndim == 4 else copy
 
-    parameters = [tensor(value).to(device).requires_grad_() for value in start]
-    batch, centres = (tensor(images), tensor(labels)), tensor(demo.CELL_CENTRES).to(device)
+    parameters = [tensor(p.get_value()).to(device).requires_grad_() for p in network.parameters]
+    data, centres = (tensor(images), tensor(labels)), tensor(demo.CELL_CENTRES).to(device)
     optimiser = torch.optim.Adam(parameters, RATE, fused=True)
 
-    def step() -> float:
-        remaining, (x, answers) = iter(parameters), (value.to(device) for value in batch)
+    def loss_of(x: torch.Tensor, answers: torch.Tensor) -> torch.Tensor:
+        remaining = iter(parameters)
 
         def convolve(x: torch.Tensor, **options: int) -> torch.Tensor:
             return F.conv2d(x, next(remaining), next(remaining), **options)
 
+        h = convolve(x, stride=2, padding=2).relu()
+        h = convolve(F.max_pool2d(h, 2), padding=1).relu()
+        location = convolve(h, padding=2).flatten(1).softmax(1) @ centres
+        scale = next(remaining).exp().expand_as(location)
+        h = convolve(dense_crop(torch, x, location, scale, (demo.GLIMPSE,) * 2), padding=1)
+        h = F.max_pool2d(F.local_response_norm(h.relu(), 5, alpha=0.1), 2)
+        h = F.max_pool2d(convolve(h, padding=1), 2).relu()
+        return F.cross_entropy(convolve(convolve(h).relu()).flatten(1), answers)
+
+    forward = freshly_compiled(loss_of) if compiled else loss_of
+
+    def step() -> float:
         with flushed_denormals():
-            h = convolve(x, stride=2, padding=2).relu()
-            h = convolve(F.max_pool2d(h, 2), padding=1).relu()
-            location = convolve(h, padding=2).flatten(1).softmax(1) @ centres
-            scale = next(remaining).exp().expand_as(location)
-            with nullcontext() if device == "cpu" else torch.device(device):  # For its aranges.
-                h = dense_crop(torch, x, location, scale, (demo.GLIMPSE,) * 2)
-            h = convolve(h, padding=1)
-            h = F.max_pool2d(F.local_response_norm(h.relu(), 5, alpha=0.1), 2)
-            h = F.max_pool2d(convolve(h, padding=1), 2).relu()
-            loss = F.cross_entropy(convolve(convolve(h).relu()).flatten(1), answers)
+            loss = forward(*(value.to(device) for value in data))
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -57,18 +72,11 @@ def torch_step(
     return step
 
 
-def steps(
-    mode: str | None = None, device: str = "cpu", batch: int = demo.BATCH
-) -> dict[str, Callable[[], float]]:
-    network = demo.Network(np.random.default_rng(0), attend=True)
-    images = network.rng.random((batch, 1, demo.CANVAS, demo.CANVAS), "float32")
-    labels = network.rng.integers(10, size=batch)
-    start = [parameter.get_value() for parameter in network.parameters]
-    compiled = demo.compile_step(network, mode)
+def steps() -> dict[str, Callable[[], float]]:
     contenders = {
-        "ours": lambda: float(compiled(images, labels, np.float32(RATE))),
-        "torch": torch_step(start, images, labels, torch.contiguous_format, device),
-        "torch-cl": torch_step(start, images, labels, torch.channels_last, device),
+        "ours": ours(demo.BATCH),
+        "torch": pytorch(demo.BATCH),
+        "torch-cl": pytorch(demo.BATCH, channels_last=True),
     }
     losses = [[step() for _ in range(3)] for step in contenders.values()]
     np.testing.assert_allclose(losses[1:], [losses[0]] * 2, rtol=1e-4)

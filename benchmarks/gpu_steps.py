@@ -1,42 +1,44 @@
-"""Whole training steps in the "CUDA" mode, beside eager PyTorch.
+"""Whole training steps in the "CUDA" mode.
 
 Each side takes its batch from the host and gives back the loss, so wall time covers all the work.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import networks
 import numpy as np
+from gpu_peers import Peer, Setup
 from measure import interleaved
 
-Steps = dict[str, Callable[[], float]]
+import pytensor_ops as po
+
+Step = Callable[[], float]
 
 
-def contenders(peer: str | None, rehearse: bool) -> Iterator[tuple[str, Steps]]:
+def compare(
+    ours: Callable[[Any], Step], theirs: Callable[..., Step], setup: Setup, peers: list[Peer]
+) -> dict[str, float]:
+    steps = {"ours": ours(po.cuda.mode(cudnn=False)), "cudnn": ours(po.cuda.mode())}
+    for peer in peers:
+        step = theirs(peer.channels_last, setup.device, peer.compiled)
+        steps[peer.name] = peer.with_precision(step)
+    losses = {name: [step(), step()] for name, step in steps.items()}
+    for name, tolerance in [("cudnn", 2e-4), *((peer.name, peer.tolerance) for peer in peers)]:
+        np.testing.assert_allclose(losses[name], losses["ours"], tolerance, err_msg=name)
+    return interleaved(steps, rounds=1) if setup.rehearsal else interleaved(steps)
+
+
+def rows(setup: Setup) -> dict[str, Callable[..., dict[str, float]]]:
     chosen = networks.NETWORKS
-    if rehearse:
+    if setup.rehearsal:
         chosen = [replace(n, shape=(1, *n.shape[1:])) for n in chosen if n.name == "lenet"]
-    for network in chosen:
-        steps = {"ours": networks.ours(network, "CUDA")}
-        for name in ("torch", "torch-cl") if peer else ():
-            steps[name] = networks.pytorch(network, name == "torch-cl", str(peer))
-        losses = [[step() for _ in range(2)] for step in steps.values()]
-        np.testing.assert_allclose(losses, [losses[0]] * len(steps), rtol=2e-4)
-        yield network.name, steps
-    if peer:
+    sides = {n.name: (partial(networks.ours, n), partial(networks.pytorch, n)) for n in chosen}
+    if setup.device:
         import demo_step  # Which needs PyTorch.
 
-        yield "attention", demo_step.steps("CUDA", peer, 2 if rehearse else demo_step.demo.BATCH)
-
-
-def report(peer: str | None, rehearse: bool) -> None:
-    print("\n| training step | ours, ms | PyTorch, ms | PyTorch / ours |\n" + "| --- " * 4 + "|")
-    for name, steps in contenders(peer, rehearse):
-        times = interleaved(steps)
-        own, cells = times.pop("ours"), "- | -"
-        if times:
-            best = min(times, key=times.__getitem__)
-            cells = f"{times[best] * 1e3:.3f} {best} | {times[best] / own:.2f}"
-        print(f"| {name} | {own * 1e3:.3f} | {cells} |", flush=True)
-    print("\nThe aim is to be ahead on alexnet and attention.")
+        batch = 2 if setup.rehearsal else demo_step.demo.BATCH
+        sides["attention"] = partial(demo_step.ours, batch), partial(demo_step.pytorch, batch)
+    return {name: partial(compare, *pair) for name, pair in sides.items()}

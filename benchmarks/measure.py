@@ -34,7 +34,7 @@ def _turn(function: Callable[[], Any]) -> float:
 
 
 def interleaved(
-    functions: dict[str, Callable[[], Any]], drop_slow: bool = False
+    functions: dict[str, Callable[[], Any]], drop_slow: bool = False, rounds: int = ROUNDS
 ) -> dict[str, float]:
     """Median seconds per call, with the contenders taking turns.
 
@@ -43,7 +43,7 @@ def interleaved(
     """
     times: dict[str, list[float]] = {name: [] for name in functions}
     running = list(functions)
-    for done in range(1, ROUNDS + 1):
+    for done in range(1, rounds + 1):
         for name in running:
             times[name].append(_turn(functions[name]))
         if drop_slow and done <= 2:

@@ -123,11 +123,12 @@ def ours(network: Network, mode: Any = None) -> Callable[[], float]:
 
 
 def pytorch(
-    network: Network, channels_last: bool = False, device: str = "cpu"
+    network: Network, channels_last: bool = False, device: str = "cpu", compiled: bool = False
 ) -> Callable[[], float]:
     # Here, so that the other measurements in a fresh process do without it.
     import torch
     import torch.nn.functional as F
+    from torch_pass import freshly_compiled
 
     functions = {
         "conv": F.conv2d,
@@ -143,10 +144,13 @@ def pytorch(
     weights = [w.to(device) for w in weights]
     optimiser = torch.optim.SGD([w.requires_grad_() for w in weights], RATE, MOMENTUM, fused=True)
 
+    def loss_of(x: Any, answers: Any) -> Any:
+        return F.cross_entropy(network.run(functions, x, iter(weights)), answers)
+
+    forward = freshly_compiled(loss_of) if compiled else loss_of
+
     def step() -> float:
-        loss = F.cross_entropy(
-            network.run(functions, images.to(device), iter(weights)), labels.to(device)
-        )
+        loss = forward(images.to(device), labels.to(device))
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

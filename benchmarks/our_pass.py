@@ -74,9 +74,9 @@ def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> Pass
     return lambda: function(*inputs, upstream)
 
 
-def check_agreement(results: dict[str, list[Any]], dtype: str) -> None:
+def check_agreement(results: dict[str, list[Any]], dtype: str, tolerance: float = 0) -> None:
     for name, values in results.items():
         for ours, theirs in zip(results["ours"], values, strict=True):
             error = np.linalg.norm(ours - np.asarray(theirs)) / np.linalg.norm(ours)
-            if not error <= AGREEMENT[dtype]:
-                raise SystemExit(f"{name} differs from ours by {error:.1e}")
+            if not error <= (tolerance or AGREEMENT[dtype]):
+                raise AssertionError(f"{name} differs from ours by {error:.1e}")

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,14 @@ from workloads import Workload
 
 def dense_crop(xp: Any, x: Any, location: Any, scale: Any, patch_shape: tuple[int, ...]) -> Any:
     """The cropper's formula with one matrix product per axis; `xp` is torch or jax.numpy."""
+    like_x = {"dtype": x.dtype} | ({"device": x.device} if xp is torch else {})
     for axis, patch in enumerate(patch_shape):
         size = x.shape[2 + axis]
         zoom = scale[:, axis, None, None]
-        offsets = xp.arange(patch, dtype=x.dtype)[:, None] - (patch - 1) / 2
+        offsets = xp.arange(patch, **like_x)[:, None] - (patch - 1) / 2
         centre = location[:, axis, None, None] + offsets / zoom
         sigma = 0.5 / xp.clip(zoom, None, 1)
-        u = (xp.arange(size, dtype=x.dtype) - centre) / sigma
+        u = (xp.arange(size, **like_x) - centre) / sigma
         weights = xp.exp(-0.5 * u * u) / (math.sqrt(2 * math.pi) * sigma)
         axes = "xyz"[: len(patch_shape)]
         x = xp.einsum(f"np{axes[axis]},nc{axes}->nc{axes.replace(axes[axis], 'p')}", weights, x)
@@ -47,6 +47,12 @@ def start_torch_threads() -> None:
         torch.ones(1 << 20).exp().sum()
 
 
+def freshly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch gives up on code that it has compiled for too many shapes, so it forgets the last."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
+
+
 def torch_output(work: Workload, inputs: list[Any]) -> Any:
     rank = len(work.shape) - 2
     if work.family == "convolution":
@@ -64,10 +70,12 @@ def pytorch(
     upstream: np.ndarray,
     channels_last: bool = False,
     device: str = "cpu",
+    compiled: bool = False,
 ) -> Pass:
-    def build(*tensors: Any) -> Any:
+    def eager(*tensors: Any) -> Any:
         return torch_output(work, list(tensors))
 
+    build = freshly_compiled(eager) if compiled else eager
     return torch_pass(build, inputs, upstream, (), channels_last, device)
 
 
@@ -88,11 +96,8 @@ def torch_pass(
     )
     tensors = [tensor.requires_grad_() for tensor in given[: len(inputs)]]
 
-    # For the cropper's aranges. It slows every call a little, so the CPU goes without.
-    on_device = nullcontext if device == "cpu" else partial(torch.device, device)
-
     def run() -> list[Any]:
-        with flushed_denormals(), on_device():
+        with flushed_denormals():
             output = build(*given)
             return [output.detach(), *torch.autograd.grad(output, tensors, cotangent)]
 
