@@ -67,6 +67,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.once)
     left_out = [] if config.getoption("--huge") else ["huge"]
     left_out += ["simulator"] if config.getoption("--gpu") else []
+    left_out += (
+        [] if config.getoption("--gpu") and "CUDA_SIM_KERNELS" not in os.environ else ["card"]
+    )
     dropped = [item for item in items if any(map(item.get_closest_marker, left_out))]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]

@@ -28,8 +28,9 @@ def start(simulated):
         simulator.sim_launch_name.restype = ctypes.c_char_p
         for name in ("bytes_in_use", "transfer", "wait"):
             getattr(simulator, f"sim_{name}").restype = ctypes.c_long
-    # The pool rounds sizes up, which would hide overruns.
-    _device.gpu().pooled = False
+        # The pool rounds sizes up, which would hide overruns. A card keeps it, since only there
+        # can a block be reused while a kernel still runs on it.
+        _device.gpu().pooled = False
 
 
 def launch_count():
