@@ -5,16 +5,18 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find cpu_src cuda_src pytensor_ops benchmarks tests -path '*/_native/cuda_src' \
   -prune -o \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 BUILT_FROM := setup.py pyproject.toml $(filter-out benchmarks/% tests/%,$(NATIVE))
-# Where the demo runs, cpu or cuda; the driver's CUDA, 12 or 13; and the GPU check's environment.
+# Where the demo runs, cpu or cuda; the driver's CUDA, 12 or 13; the rehearsal's environment;
+# and the jobs of the GPU check.
 DEVICE ?= cpu
 CUDA ?= 13
 GPU_VENV ?= .venv-gpu
+JOBS ?= tests sanitizer benchmark
 # Prints the package's requirements with some extras. Installing '.[extra]' would compile it again.
 REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
 .PHONY: demo test sanitize stress portability notebooks pymc-notebook bench bench-drop-in
-.PHONY: gpu-wheels gpu-check lint format clean
+.PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.built $(VENV)/.extra-demo $(if $(filter cuda,$(DEVICE)),$(VENV)/.cuda$(CUDA))
@@ -50,24 +52,31 @@ bench: $(VENV)/.built $(VENV)/.extra-bench
 bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/drop_in.py $(ARGS)
 
-# With ONLY="pytensor ...", just those wheels and PyCUDA, for a machine that has the rest.
-gpu-wheels: | $(BIN)/pip
-	$(BIN)/python $(REQUIREMENTS) gpu-check cuda$(CUDA) cuda$(CUDA)-libraries > $(VENV)/.gpu-check.txt
-	$(BIN)/python pytensor_ops/cuda/build_pycuda.py --cuda $(CUDA) --wheel-dir wheelhouse
-	$(BIN)/pip wheel --quiet --wheel-dir wheelhouse \
-	  $(if $(ONLY),--no-deps $(ONLY),--requirement $(VENV)/.gpu-check.txt wheelhouse/pycuda-*.whl)
+# The kit is for the card's machine, so it is built with that machine's Python.
+KIT_PYTHON ?= 3.12
+gpu-kit:
+	python=$$(.ci/find-python $(KIT_PYTHON)) && \
+	  $(MAKE) .venv-$(KIT_PYTHON)/.built PYTHON="$$python" VENV=.venv-$(KIT_PYTHON)
+	.venv-$(KIT_PYTHON)/bin/python -m tests.gpu_check.kit gpu-kit.tar.gz --cuda $(CUDA)
 
-# Offline. The environment also sees $(PYTHON)'s packages, which is where PyTorch comes from.
+gpu-wheels: gpu-kit
+
+# Offline, with $(PYTHON) as it is.
 gpu-check:
-	@test -d wheelhouse || { echo "Run 'make gpu-wheels' first, with a network."; exit 1; }
-	$(PYTHON) -m venv $(GPU_VENV)
-	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
-	  > "$$($(GPU_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
-	$(PYTHON) $(REQUIREMENTS) gpu-check cuda$(CUDA) cuda$(CUDA)-libraries > $(GPU_VENV)/requirements.txt
-	$(GPU_VENV)/bin/python -m pip install --quiet --no-index --find-links wheelhouse pycuda \
-	  --requirement $(GPU_VENV)/requirements.txt
-	$(GPU_VENV)/bin/python -m pip install --quiet --no-index --no-deps --no-build-isolation -e .
-	$(GPU_VENV)/bin/python -m tests.gpu_check $(ARGS)
+	@test -f gpu-kit.tar.gz || { echo "Run 'make gpu-kit' first, with a network."; exit 1; }
+	rm -rf build/gpu-kit && mkdir -p build && tar -xf gpu-kit.tar.gz -C build
+	PYTHON=$(PYTHON) build/gpu-kit/run $(SIMULATED) $(JOBS) $(ARGS)
+
+gpu-rehearsal: gpu-kit $(GPU_VENV)/.machine
+	$(MAKE) gpu-check PYTHON=$(abspath $(GPU_VENV))/bin/python SIMULATED=--simulated
+
+# Only what the card's machine has, so that anything missing from the kit shows.
+$(GPU_VENV)/.machine: pyproject.toml
+	$$(.ci/find-python $(KIT_PYTHON)) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); \
+	  print(*p["project"]["optional-dependencies"]["gpu-machine"], sep="\n")' \
+	  | $(GPU_VENV)/bin/pip install --quiet --requirement /dev/stdin
+	@touch $@
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from tests.processes import ROOT, python, script
 
 # These tests are about which files arrive, so one unoptimised set of kernels will do.
 QUICK_BUILD = {"PYTENSOR_OPS_BUILD_ISAS": "baseline", "PYTENSOR_OPS_CXXFLAGS": "-O0"}
-UNTRACKED = shutil.ignore_patterns(".*", "build", "dist", "wheelhouse", "*.egg-info", "*.so")
+UNTRACKED = shutil.ignore_patterns(".*", "build", "dist", "*.tar.gz", "*.egg-info", "*.so")
 PIP = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 
