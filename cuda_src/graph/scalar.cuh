@@ -18,12 +18,13 @@ PO_DEVICE T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
-// With the divisor's sign. An integer's is 0 for a divisor of 0.
+// With the divisor's sign, even for a zero. An integer's is 0 for a divisor of 0.
 template <class T>
 PO_DEVICE T modulo(T a, T b) {
   T rest;
   if constexpr (kIsReal<T>) {
     rest = fmod(a, b);
+    if (rest == 0) return copysign(T(0), b);
   } else {
     rest = b == T(0) || (T(-1) < T(0) && b == T(-1)) ? T(0) : T(a % b);
   }
@@ -35,7 +36,8 @@ PO_DEVICE T floor_divide(T a, T b) {
   if constexpr (kIsReal<T>) {
     if (b == 0) return a / b;
     const T rest = fmod(a, b);
-    return rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+    const T whole = rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+    return whole == 0 ? copysign(T(0), a / b) : whole;
   } else {
     if (b == T(0)) return 0;
     if (T(-1) < T(0) && b == T(-1)) return T(0ul - a);

@@ -68,7 +68,8 @@ def _blockwise(op: Blockwise, node: Apply, context: Context) -> Step:
             return product(*inputs)
 
         return Step(multiply)
-    core = op._create_dummy_core_node(node.inputs)
+    # The core Op may wrap its operands, as an index is turned from a tensor into a scalar.
+    core, operands = op._create_dummy_core_node(node.inputs, return_dummy_inputs=True)
     places, unmoved = passed_in(node, context)
     inner = Context(
         context.settings,
@@ -77,7 +78,7 @@ def _blockwise(op: Blockwise, node: Apply, context: Context) -> Step:
         context.compile,
     )
     lower(core.op, core, inner)  # If that is for the host, all of the loop is.
-    program = context.compile(FunctionGraph(core.inputs, core.outputs, clone=False), places)
+    program = context.compile(FunctionGraph(operands, core.outputs, clone=False), places)
     dtypes = list(map(dtype_of, node.outputs))
 
     def element(x: Any, at: tuple[int, ...]) -> Any:

@@ -1,5 +1,6 @@
 """Each kind of Op that the "CUDA" mode runs, against PyTensor's own."""
 
+import re
 import warnings
 from functools import partial
 
@@ -46,6 +47,10 @@ def check_formulas(build, *values):
         assert result.dtype == value.dtype
         tolerance = 50 * np.finfo(value.dtype).eps if value.dtype.kind == "f" else 0
         np.testing.assert_allclose(result * 1, value * 1, tolerance, 1e-36, err_msg=str(y))
+        # Neither zero is the greater, and PyTensor's Python code rounds 0.0 away to -0.0.
+        if value.dtype.kind == "f" and not re.search("imum|away", str(y.owner.op).lower()):
+            zeros = (result == 0) & (value == 0)
+            assert (np.signbit(result) == np.signbit(value))[zeros].all(), y
 
 
 def elemwise(name, *inputs):
@@ -280,6 +285,23 @@ def test_our_ops_with_two_derivatives(family):
 def test_vectorized_ops_are_looped_over(name, index):
     inputs, outputs, values, expected = vectorized(BY_NAME[name], index, (2, 3))
     assert_all_close(compiled(inputs, outputs)(*values), expected)
+
+
+CORES = {
+    "an element": (lambda a, j: a[j], "()"),
+    "a slice": (lambda a, j: a[j:].sum(), "()"),
+    "a written element": (lambda a, j: a[j].set(a[0]) * a[j - 1].inc(2), "(n)"),
+    "several elements": (lambda a, j: a[pt.stack([j, 0, j])], "(k)"),
+}
+
+
+@pytest.mark.parametrize("name", CORES)
+def test_vectorized_indexing(rng, name):
+    core, result = CORES[name]
+    build = with_gradients(pt.vectorize(core, signature=f"(n),()->{result}"))
+    # Slices of different lengths cannot be stacked.
+    positions = [1, 1, 1] if name == "a slice" else [1, -1, 3]
+    compare(build, rng.random((3, 4)), np.array(positions))
 
 
 def test_other_packages_convolutions(rng):
