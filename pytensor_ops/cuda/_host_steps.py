@@ -18,7 +18,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 
-from pytensor_ops.cuda import _arrays
+from pytensor_ops.cuda import _arrays, _host_scalars
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._lower import Place, Step
 from pytensor_ops.cuda._status import Status
@@ -56,6 +56,8 @@ def _counts_steps(fgraph: FunctionGraph, variable: Variable) -> bool:
 
 
 def _performer(node: Apply) -> Callable[..., list[Any]]:
+    if _host_scalars.suits(node.op):
+        return _host_scalars.evaluator(node)
     cells: dict[Variable, list[Any]] = {v: [None] for v in (*node.inputs, *node.outputs)}
     computed = {v: [v not in node.outputs] for v in cells}
     # An Op that has only C code is compiled.
@@ -66,7 +68,8 @@ def _performer(node: Apply) -> Callable[..., list[Any]]:
         try:
             for variable, value in zip(node.inputs, inputs, strict=True):
                 cells[variable][0] = value
-            thunk()
+            with np.errstate(all="ignore"):  # Compiled code does not warn of an overflow either.
+                thunk()
             return [
                 np.asarray(cells[v][0], v.type.dtype)
                 if isinstance(v.type, DenseTensorType)
