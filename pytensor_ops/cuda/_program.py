@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.fg import FunctionGraph, Output
 
 from pytensor_ops.cuda import _host_steps
 from pytensor_ops.cuda._lower import Context, Place, Step, lower
@@ -13,13 +14,15 @@ from pytensor_ops.cuda._status import Status
 from pytensor_ops.ops import optim
 
 
+def _is_last(fgraph: FunctionGraph, node: Apply) -> bool:
+    """Whether it is an optimiser's step whose results nothing else computes with."""
+    users = (user for output in node.outputs for user, _ in fgraph.clients[output])
+    return isinstance(node.op, optim.Step) and all(isinstance(user.op, Output) for user in users)
+
+
 def _schedule(fgraph: FunctionGraph) -> list[Apply]:
-    """Optimisers come last, so that everything else has read the old values or failed by then."""
-    late: set[Apply] = set()
-    for node in (order := fgraph.toposort()):
-        if isinstance(node.op, optim.Step) or any(v.owner in late for v in node.inputs):
-            late.add(node)
-    return sorted(order, key=late.__contains__)
+    """Steps that may work in place come last, once all else has read the old values or failed."""
+    return sorted(fgraph.toposort(), key=partial(_is_last, fgraph))
 
 
 class Program:
@@ -56,7 +59,7 @@ class Program:
             for variable in node.inputs:
                 self._slot(variable)
             pairs = []
-            if updates and isinstance(node.op, optim.Step):
+            if updates and _is_last(fgraph, node):
                 needed = [*fgraph.outputs, *(v for n in order[position + 1 :] for v in n.inputs)]
                 for i, j in node.op.may_overwrite(node):
                     others = [*needed, *node.inputs[:j], *node.inputs[j + 1 :]]

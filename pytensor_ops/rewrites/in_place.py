@@ -7,9 +7,12 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.destroyhandler import DestroyHandler, inplace_candidates
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace
+from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
+from pytensor.raise_op import CheckAndRaise
 
 from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.ops.optim import Step
 
 
 def _overwrite(fgraph: FunctionGraph, node: Apply, pairs: list[tuple[int, int]]) -> Apply | None:
@@ -26,13 +29,25 @@ def _overwrite(fgraph: FunctionGraph, node: Apply, pairs: list[tuple[int, int]])
     return new
 
 
+def _steps_before_a_check(fgraph: FunctionGraph) -> set[Apply]:
+    """The optimiser's steps, if an assertion could still fail after they have changed variables."""
+    steps = {node for node in fgraph.apply_nodes if isinstance(node.op, Step)}
+    checks = {node for node in fgraph.apply_nodes if isinstance(node.op, CheckAndRaise)}
+    if not steps or not checks:
+        return set()
+    # A step waits for its settings, and so for every check that those depend on.
+    waits = [{v.owner for v in ancestors([settings])} for settings in {s.inputs[0] for s in steps}]
+    return set() if all(checks <= earlier for earlier in waits) else steps
+
+
 class InPlace(GraphRewriter):
     def add_requirements(self, fgraph: FunctionGraph) -> None:
         fgraph.attach_feature(DestroyHandler())
 
     def apply(self, fgraph: FunctionGraph) -> None:
+        spared = _steps_before_a_check(fgraph)
         for node in fgraph.toposort():
-            if not isinstance(node.op, NativeOp) or node.op.overwrites:
+            if not isinstance(node.op, NativeOp) or node.op.overwrites or node in spared:
                 continue
             pairs = node.op.may_overwrite(node)
             free = inplace_candidates(fgraph, [node.inputs[j] for _, j in pairs]) if pairs else []

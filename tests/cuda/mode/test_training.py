@@ -7,6 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.raise_op import Assert
 
 import pytensor_ops as po
 from pytensor_ops.cuda import _device, _nvrtc
@@ -124,6 +125,37 @@ def test_a_bad_label_changes_nothing(in_place):
         assert message == first_line(ValueError, on_cpu, x, [1, bad, 2]) and str(bad) in message
     np.testing.assert_equal([variable.get_value() for variable in variables], before)
     assert step(x, labels) < first
+
+
+CHECKS = {
+    "of the update": lambda new, loss: (Assert("NaN")(new, ~pt.isnan(new).any()), loss),
+    "of the loss": lambda new, loss: (new, Assert("NaN")(loss, ~pt.isnan(loss))),
+    "of both": lambda new, loss: (new, Assert("NaN")(loss, ~pt.isnan(new).any())),
+}
+
+
+@pytest.mark.parametrize("mode", [STRICT, "NUMBA", REWRITTEN], ids=["CUDA", "NUMBA", "Python"])
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_failed_assertion_changes_nothing(rng, name, mode):
+    x, parameters = pt.fvector(), weights(rng, 2, 2)
+    loss = ((x * parameters[0] + parameters[1]) ** 2).sum()
+    updates = po.optim.adam(loss, parameters)
+    updates[parameters[0]], loss = CHECKS[name](updates[parameters[0]], loss)
+    step = compiled([x], loss, mode, updates=updates)
+    first = step([1, 2])
+    before = [variable.get_value() for variable in updates]
+    assert first_line(AssertionError, step, np.float32([1, np.nan])) == "NaN"
+    np.testing.assert_equal([variable.get_value() for variable in updates], before)
+    assert step([1, 2]) < first
+
+
+def test_a_bad_index_into_an_update_changes_nothing(rng):
+    i, [w] = pt.lvector(), weights(rng, 2)
+    updates = po.optim.adam((w**2).sum(), [w])
+    step = compiled([i], updates[w][i], updates=updates)
+    before = [variable.get_value() for variable in updates]
+    assert "out of bounds" in first_line(IndexError, step, [2])
+    np.testing.assert_equal([variable.get_value() for variable in updates], before)
 
 
 @pytest.mark.simulator
