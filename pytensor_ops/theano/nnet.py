@@ -114,7 +114,7 @@ def categorical_crossentropy(coding_dist: TensorLike, true_dist: TensorLike) -> 
         Probabilities.
     true_dist : tensor_like
         Weights with the same axes, or integer labels without the last. A label out of range is a
-        ``ValueError``.
+        ``ValueError``. A weight of 0 contributes 0, even against a probability of 0.
 
     Returns
     -------
@@ -142,7 +142,8 @@ def categorical_crossentropy(coding_dist: TensorLike, true_dist: TensorLike) -> 
         return op(*promote(scores, true))
     if not sparse:
         p, true = promote(p, true)
-        return -(true * pt.log(p)).sum(-1)
+        log_p = pt.log(p)
+        return -(true * pt.switch(pt.eq(true, 0) & pt.isinf(log_p), 0, log_p)).sum(-1)
     check = CheckAndRaise(ValueError, f"{args.function}: each label must be one of the classes")
     true = check(true, pt.all((true >= 0) & (true < p.shape[-1])))
     return -pt.log(pt.take_along_axis(*promote(p), true[..., None], -1).squeeze(-1))

@@ -238,6 +238,17 @@ LOSSES = {
     "element": lambda log, y: log(lambda v: v[0, 1]),
     "transposed": lambda log, y: (log(lambda v: v.T) * TARGETS.T).sum(),
     "flat": lambda log, y: (log(lambda v: v.ravel()) * TARGETS.ravel()).sum(),
+    "reshaped, then picked": lambda log, y: log(
+        lambda v: v.reshape((-1, 3))[pt.arange(2), [1, 2]]
+    ).sum(),
+    "reshaped twice": lambda log, y: log(
+        lambda v: v.reshape((3, -1))[::-1].reshape((-1, 3, 1))
+    ).sum(),
+    "along an axis": lambda log, y: log(
+        lambda v: pt.take_along_axis(v, np.array([[1], [2]]), 1)[:, 0]
+    ).sum(),
+    "new axes": lambda log, y: (log(lambda v: v.dimshuffle(1, "x", 0)) * np.ones((3, 4, 2))).sum(),
+    "joined axes": lambda log, y: log(lambda v: pt.join_dims(v)[1:]).sum(),
     "masked": lambda log, y: pt.switch(TARGETS > 0, log(lambda v: v), 0).sum(),
     "entropy": lambda log, y: -(y * log(lambda v: v)).sum(),
     "with another use": lambda log, y: log(lambda v: v[:, 1]).sum() + (y * y * TARGETS).sum(),
@@ -267,8 +278,35 @@ def test_log_of_softmax_on_each_linker(linker):
     assert [type(op).__name__ for op in native_ops(function)] == ["LogSoftmax", "LogSoftmaxGrad"]
 
 
-def test_another_division_is_left_alone(rng):
-    x, other = pt.matrices(2)
-    gradient = pytensor.grad(pt.log(po.softmax(x) + other).sum(), x)
-    values = dict(zip([x, other], rng.random((2, 2, 3)), strict=True))
+CROSS_ENTROPIES = {
+    "by hand": lambda p: -pt.log(p[pt.arange(1), [1]]),
+    "labels": lambda p: po.theano.categorical_crossentropy(p, [1]),
+    "one-hot": lambda p: po.theano.categorical_crossentropy(p, np.float32([[0, 1, 0]])),
+}
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", CROSS_ENTROPIES)
+def test_a_cross_entropy_after_a_reshape(name, static):
+    x = pt.tensor(dtype="float32", shape=(1, 3) if static else (None, None))
+    loss = CROSS_ENTROPIES[name](po.softmax(x).reshape((-1, 3))).sum()
+    function = pytensor.function([x], [loss, pytensor.grad(loss, x)], mode=REWRITTEN)
+    for last in (-300, -INF):
+        loss, gradient = function(np.float32([[0, -200, last]]))
+        assert (loss, gradient.tolist()) == (200, [[1, -1, 0]])
+
+
+def with_a_row(p):
+    row = pt.zeros((1, 3))[0, [0, 2]].set(1 / p[0, [0, 2]])
+    return p * pytensor.gradient.disconnected_grad(row)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda p: pt.log(p + 0.3), lambda p: p * (1 / p).astype("int64"), with_a_row],
+    ids=["another divisor", "rounded", "broadcast"],
+)
+def test_a_division_that_must_not_cancel(rng, build):
+    x = pt.matrix()
+    gradient, values = pytensor.grad(build(po.softmax(x)).sum(), x), {x: rng.random((2, 3))}
     assert_close(gradient.eval(values, mode=REWRITTEN), gradient.eval(values, mode=QUICK), 1e-12)
