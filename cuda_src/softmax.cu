@@ -27,6 +27,7 @@ namespace po::cuda {
 
 template <class T>
 struct TeamRow {
+  using Real = T;
   using Value = T;
 
   const SoftmaxRows<T>& a;

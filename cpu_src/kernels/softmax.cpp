@@ -33,6 +33,7 @@ struct Arrays {
 
 template <class T>
 struct Math {
+  using Real = T;
   using Value = Vec<T>;
   static PO_INLINE Value exp(Value x) { return exp_of_negative<T>(x); }
   static PO_INLINE Value log(Value x) { return log_of_normal<T>(x); }

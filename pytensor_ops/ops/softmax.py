@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops._native.call import Result
@@ -20,6 +21,7 @@ _FORMULAS = (
     "log softmax gradient",
     "loss",
     "loss gradient",
+    "loss gradient of targets",
     "sparse loss",
     "sparse loss gradient",
     "sparse loss gradient and loss",
@@ -109,8 +111,24 @@ class CrossEntropy(LossOp):
         d_logits = self.relative(CrossEntropyGrad)(*inputs, upstream)
         if self.sparse:
             return [d_logits]
-        log_y = self.relative(LogSoftmax)(inputs[0])
-        return [d_logits, -pt.expand_dims(upstream, self.axis) * log_y]
+        return [d_logits, self.relative(CrossEntropyGradTargets)(*inputs, upstream)]
+
+
+class CrossEntropyGradTargets(LossOp):
+    """logits, targets, dloss -> -dloss * log_softmax(logits), where a zero hides a logit of -inf
+
+    It is an Op so that its own derivatives, which `pushforward` takes, keep that rule too.
+    """
+
+    formula = "loss gradient of targets"
+
+    def differentiable(self, node: Apply) -> list[bool]:
+        return [True, False, True]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        logits, _, d_loss = inputs
+        d_logits = self.relative(CrossEntropyGrad)(logits, upstream, d_loss)
+        return [d_logits, None, self.relative(CrossEntropy)(logits, upstream)]
 
 
 class CrossEntropyGrad(LossOp):
@@ -140,6 +158,11 @@ class CrossEntropyGradAndLoss(LossOp):
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return shapes[:2]
+
+    def joint_gradients(self, inputs: Variables, upstreams: Variables) -> Variables:
+        d_logits, _, d_upstream = self.relative(CrossEntropyGrad).gradients(inputs, upstreams[0])
+        [through_loss] = self.relative(CrossEntropy).gradients(inputs[:2], upstreams[1])
+        return [d_logits + through_loss, None, d_upstream]
 
 
 def _normalise(cls: type[RowOp], function: str, x: TensorLike, axis: int) -> TensorVariable:

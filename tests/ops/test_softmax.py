@@ -178,6 +178,37 @@ def test_known_answers(backend):
             assert dx.tolist() == [[0.5, -0.5], [0, 0]]
 
 
+def test_a_confident_row_keeps_its_digits(backend, dtype):
+    gaps = np.array([0, 0.001, 4, 4.7, 11.4, 20, 60], dtype)
+    x, labels = np.stack([gaps, 0 * gaps], axis=1), np.zeros(len(gaps), "int64")
+    odds = np.exp(-gaps.astype(float))
+
+    def everything(x, targets, labels):
+        losses = [po.softmax_cross_entropy(x, targets), po.sparse_softmax_cross_entropy(x, labels)]
+        losses.append(-po.log_softmax(x)[:, 0])
+        return [*losses, *(pytensor.grad(loss.sum(), x) for loss in losses)]
+
+    for results in backend.run(everything, x, np.eye(2, dtype=dtype)[labels], labels):
+        for loss, gradient in zip(results[:3], results[3:], strict=True):
+            np.testing.assert_allclose(loss, np.log1p(odds), TOLERANCE[dtype])
+            expected = np.outer(odds / (1 + odds), [-1, 1])
+            np.testing.assert_allclose(gradient, expected, 20 * TOLERANCE[dtype])
+
+
+def test_a_zero_hides_a_logit_of_minus_infinity_from_derivatives(backend):
+    def derivatives(logits, targets, along_logits, along_targets):
+        loss = po.softmax_cross_entropy(logits, targets)
+        slope = pytensor.gradient.pushforward(
+            loss, [logits, targets], [along_logits, along_targets]
+        )
+        return [slope, pytensor.grad(loss[1], targets)]
+
+    rows = [[-INF, 0, 0]] * 2, [[0, 1, 0]] * 2, [[0, 2, 0]] * 2, [[0, 0, 0], [1, 0, 0]]
+    for slope, d_targets in backend.run(derivatives, *np.array(rows)):
+        np.testing.assert_allclose(slope, [-1, INF])
+        np.testing.assert_allclose(d_targets, [[0, 0, 0], [INF, np.log(2), np.log(2)]])
+
+
 def test_no_classes_and_no_axes(device):
     x = np.ones((3, 0))
     for y, loss in device.run(lambda x: [po.softmax(x), po.softmax_cross_entropy(x, x)], x):

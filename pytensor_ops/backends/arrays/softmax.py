@@ -13,10 +13,19 @@ def _sum(op: Any, x: Array) -> Array:
     return x.sum(op.axis, keepdims=True)
 
 
+def _shifted_and_rest(fw: Framework, op: Any, x: Array) -> tuple[Array, Array]:
+    """x less its maximum, and the sum of exp of that less 1, as in cuda_src/shared/softmax.h."""
+    shifted = x - fw.xp.amax(x, op.axis, keepdims=True) if x.shape[op.axis] else x
+    is_maximum = shifted == 0
+    # expm1 is 0 there, but has the derivative that the framework needs to differentiate this.
+    terms = fw.xp.where(is_maximum, fw.xp.expm1(shifted), fw.xp.exp(shifted))
+    return shifted, _sum(op, terms) + (_sum(op, fw.cast(is_maximum, x.dtype)) - 1)
+
+
 @formula(softmax.LogSoftmax)
 def _log_softmax(fw: Framework, op: Any, shape: Shape, x: Array) -> Array:
-    shifted = x - fw.xp.amax(x, op.axis, keepdims=True) if x.shape[op.axis] else x
-    return shifted - fw.xp.log(_sum(op, fw.xp.exp(shifted)))
+    shifted, rest = _shifted_and_rest(fw, op, x)
+    return shifted - fw.xp.log1p(rest)
 
 
 @formula(softmax.Softmax)
@@ -32,7 +41,8 @@ def _softmax_gradient(fw: Framework, op: Any, shape: Shape, y: Array, dy: Array)
 
 @formula(softmax.LogSoftmaxGrad)
 def _log_softmax_gradient(fw: Framework, op: Any, shape: Shape, y: Array, dy: Array) -> Array:
-    return dy - fw.xp.exp(y) * _sum(op, dy)
+    total = _sum(op, dy)
+    return fw.xp.where(y > -0.5, (dy - total) - fw.xp.expm1(y) * total, dy - fw.xp.exp(y) * total)
 
 
 def _as_rows(op: Any, per_row: Array, like: Array) -> Array:
@@ -50,19 +60,31 @@ def _targets(fw: Framework, op: softmax.LossOp, x: Array, given: Array) -> Array
     return fw.xp.where(hit.any(op.axis, keepdims=True), fw.cast(hit, x.dtype), math.nan)
 
 
+def _weighted_losses(fw: Framework, op: softmax.LossOp, x: Array, weights: Array) -> Array:
+    """A weight of zero hides a logit of -inf, but not a row of NaN."""
+    log_y = _log_softmax(fw, op, x.shape, x)
+    return weights * fw.xp.where((weights == 0) & fw.xp.isinf(log_y), 0, -log_y)
+
+
 @formula(softmax.CrossEntropy)
 def _loss(fw: Framework, op: softmax.LossOp, shape: Shape, x: Array, given: Array) -> Array:
-    log_y, targets = _log_softmax(fw, op, shape, x), _targets(fw, op, x, given)
-    # A zero target hides a logit of -inf, but not a row of NaN.
-    return (targets * fw.xp.where((targets == 0) & (log_y < 0), 0, -log_y)).sum(op.axis)
+    return _weighted_losses(fw, op, x, _targets(fw, op, x, given)).sum(op.axis)
+
+
+@formula(softmax.CrossEntropyGradTargets)
+def _targets_gradient(
+    fw: Framework, op: softmax.LossOp, shape: Shape, x: Array, given: Array, upstream: Array
+) -> Array:
+    return _weighted_losses(fw, op, x, _as_rows(op, upstream, x))
 
 
 @formula(softmax.CrossEntropyGrad)
 def _loss_gradient(
     fw: Framework, op: softmax.LossOp, shape: Shape, x: Array, given: Array, upstream: Array
 ) -> Array:
-    targets = _targets(fw, op, x, given)
-    return (_softmax(fw, op, shape, x) * _sum(op, targets) - targets) * _as_rows(op, upstream, x)
+    targets, (shifted, rest) = _targets(fw, op, x, given), _shifted_and_rest(fw, op, x)
+    excess = (fw.xp.exp(shifted) * _sum(op, targets) - targets) - targets * rest
+    return excess / (1 + rest) * _as_rows(op, upstream, x)
 
 
 @formula(softmax.CrossEntropyGradAndLoss)
