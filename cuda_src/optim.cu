@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
                                            [](T v) { return sqrt(v); });
 #pragma unroll
     for (int s = 0; s <= optim::kMostSlots; ++s) {
-      if (s <= a.slots) a.to[s][i] = values[s];
+      if (s <= a.slots) a.to[s][i] = s ? optim::without_subnormals<T>(values[s]) : values[s];
     }
   });
 }

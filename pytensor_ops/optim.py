@@ -13,6 +13,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import DisconnectedInputError
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor import TensorLike, TensorVariable
 
@@ -36,10 +37,7 @@ def _setting(args: Arguments, name: str, value: _Scalar, **limits: float) -> Ten
     """A float64 scalar. Only a constant can be held to the `limits`."""
     if isinstance(value, Variable) and not isinstance(value, Constant):
         return cast(args.tensor(name, value, [0], "a scalar"), "float64")
-    number = args.real(
-        name, value.data if isinstance(value, Constant) else value, least=0, **limits
-    )
-    return pt.constant(number, dtype="float64")
+    return pt.constant(args.real(name, value, least=0, **limits), dtype="float64")
 
 
 def _is_zero(setting: TensorVariable) -> bool:
@@ -64,6 +62,10 @@ def _parameters(args: Arguments, params: _Params) -> list[SharedVariable]:
     return listed
 
 
+def _label(param: SharedVariable, index: int) -> str:
+    return f"params[{index}]" + (f" ({param.name})" if param.name else "")
+
+
 def _gradients(
     args: Arguments, loss_or_grads: _LossOrGrads, params: list[SharedVariable]
 ) -> list[TensorVariable]:
@@ -71,7 +73,15 @@ def _gradients(
         given = list(loss_or_grads)
     else:
         layout = "a scalar loss, or else be a list of gradients"
-        given = pytensor.grad(args.tensor("loss_or_grads", loss_or_grads, [0], layout), params)
+        loss = args.tensor("loss_or_grads", loss_or_grads, [0], layout)
+        given = pytensor.grad(
+            loss, params, disconnected_inputs="ignore", return_disconnected="none"
+        )
+        if unused := [_label(p, i) for i, p in enumerate(params) if given[i] is None]:
+            raise DisconnectedInputError(
+                f"{args.function}: the loss does not depend on {', '.join(unused)}. Leave such a "
+                "parameter out, or pass a list of gradients with zeros for it."
+            )
     if len(given) != len(params):
         rule = f"have one gradient for each of the {len(params)} parameters"
         raise args.error(ValueError, "loss_or_grads", rule, len(given))

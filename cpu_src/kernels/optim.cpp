@@ -73,6 +73,7 @@ void step(const po_call& call) {
     PO_UNROLL for (int s = 0; s <= slots; ++s) values[s] = load(from[s] + i, lanes);
     values[0] -= c.rate * direction(rule, slots, c, load(gradient + i, lanes), values + 1,
                                     [](Vec<T> v) { return square_root<T>(v); });
+    PO_UNROLL for (int s = 1; s <= slots; ++s) values[s] = without_subnormals<T>(values[s]);
     PO_UNROLL for (int s = 0; s <= slots; ++s) store(to[s] + i, values[s], lanes);
   });
 }

@@ -32,6 +32,14 @@ inline Coefficients<T> coefficients(const double* settings, i64 step) {
           T(1 - momentum), T(1 - decay), T(correction)};
 }
 
+// A decaying average would stick at a subnormal number, on which Intel's processors are very slow.
+// So state that small is stored as zero, which needs no change to the floating-point mode.
+template <class T, class V>
+inline V without_subnormals(V value) {
+  constexpr T kLeastNormal = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+  return value > -kLeastNormal && value < kLeastNormal ? V{} : value;
+}
+
 // Updates the `slots` values of `state`, and returns what the rate multiplies. A momentum buffer
 // is the last slot, where there is one. V is T or a vector of it.
 template <class T, class V, class Root>

@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pytensor
@@ -155,6 +156,30 @@ def test_symbolic_settings_and_mixed_types(backend):
     assert run(rate, pytensor.shared(0.7), [rate], [0.25]) == run(0.25, 0.7, [], [])
 
 
+def test_state_decays_to_zero_and_is_never_subnormal(backend, dtype):
+    gradient, least = pt.vector(dtype=dtype), np.finfo(dtype).tiny
+    updates = {}
+    for rule in (
+        partial(po.optim.adam, beta2=0.9),
+        partial(po.optim.sgd, learning_rate=0.1, momentum=0.9),
+        partial(po.optim.rmsprop, rho=0.9, momentum=0.9, centered=True),
+        po.optim.adadelta,
+    ):
+        updates |= rule([gradient], [pytensor.shared(np.ones(2, dtype), "w")])
+    state = [v for v in updates if v.name != "w" and v.dtype == dtype]
+    for variable in state:
+        variable.set_value(
+            np.array([2, 1 if "sq" in variable.name or "acc" in variable.name else -3], dtype)
+            * least
+        )
+    step = backend.function([gradient], [], updates=updates)
+    for _ in range(12):
+        step(np.zeros(2, dtype))
+        values = abs(np.array([np.asarray(variable.get_value()) for variable in state]))
+        assert not values[values < least].any()
+    assert not values[:2].any()
+
+
 def test_the_state_is_named_and_ordered():
     params = [pytensor.shared(np.ones(2), "w"), pytensor.shared(np.ones(3, "float32"))]
     updates = po.optim.rmsprop(params, params, momentum=0.1, centered=True)
@@ -237,6 +262,14 @@ W = pytensor.shared(np.ones(2), "w")
 def test_bad_argument(change, kind, message):
     with pytest.raises(kind, match=f"^adam: .*{message}"):
         po.optim.adam(**dict(loss_or_grads=W.sum(), params=[W]) | change)
+
+
+def test_a_parameter_that_the_loss_does_not_use_is_named():
+    unused = [pytensor.shared(1.0, "spare"), pytensor.shared(np.ones(2))]
+    with pytest.raises(
+        ValueError, match=r"adam: .* depend on params\[1\] \(spare\), params\[2\]\."
+    ):
+        po.optim.adam(W.sum() * unused[1].shape[0], [W, *unused])
 
 
 def test_bad_combinations():

@@ -112,4 +112,6 @@ def _step(
         first, second = fw.cast(1 - settings[1:3] ** state[2], g.dtype)
         spread = root(mean_square(1, g)) / root(second) + epsilon
         direction = blend(0, g, fresh_momentum) / first / spread
+    least, slots = fw.xp.finfo(g.dtype).tiny, len(state) - (op.rule == "adam")
+    state[:slots] = [fw.xp.where(abs(value) < least, 0, value) for value in state[:slots]]
     return [parameter - rate * direction, *state]
