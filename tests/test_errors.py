@@ -7,6 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor import xtensor
 
 import pytensor_ops as po
 from tests.backends import FRAMEWORK, MODES, Backend, first_line, named, symbols
@@ -312,3 +313,52 @@ def test_nopython_code_can_catch_an_error():
         return True
 
     assert works(X, W) and not works(X[:, 1:].copy(), W)
+
+
+def test_an_option_may_be_any_expression_that_is_constant():
+    x, w = pt.tensor(shape=(None, 4, 6, 8)), pt.tensor(shape=(5, 4, 3, 2))
+    x = po.relu(x)
+    columns = po.im2col(x, w.shape[2:])
+    for y, shape in [
+        (po.max_pool2d(x, x.shape[2:]), (4, 1, 1)),
+        (po.avg_pool2d(x, (x.shape[2] // 2, 2), ceil_mode=x.shape[1] > 2), (4, 2, 4)),
+        (po.theano.pool_2d(x, x.shape[-2:], True), (4, 1, 1)),
+        (po.theano.conv2d(x, w, border_mode=w.shape[2:] - 1, subsample=w.shape[2:]), (5, 3, 5)),
+        (po.conv1d(x[:, :, 0], w[:, :, 0], padding=((w.shape[-1] - 1, 0),)), (5, 8)),
+        (po.conv2d(x, w[:4, :1], groups=x.shape[1], padding=[w.shape[2:], 0]), (4, 9, 7)),
+        (po.lrn(x, x.shape[1] - 1, alpha=1 / x.shape[1]), (4, 6, 8)),
+        (po.softmax(x, axis=pt.constant(2) - 1), (4, 6, 8)),
+        (po.col2im(columns, x.shape[2:], w.shape[2:]), (4, 6, 8)),
+        (po.attention_crop(x, pt.matrix(), pt.matrix(), x.shape[2:] // 2), (4, 3, 4)),
+    ]:
+        assert y.type.shape == (None, *shape)
+    for unknown in (x.shape[0], x.shape[:2], pytensor.shared(2) + 1):
+        assert "a constant integer, got the symbolic" in first_line(
+            TypeError, po.max_pool2d, x, unknown
+        )
+
+
+class DataArray:
+    """What matters of xarray's, which only one of our Pythons has."""
+
+    dims, shape = ("batch", "channel", "time"), (1, 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("value", "cure"),
+    [
+        (xtensor.xtensor("x", dims=DataArray.dims), "`.values`"),
+        (DataArray(), "`.values`"),
+        (np.ma.masked_less(np.full((1, 1, 3), 12345.0), 0), "`.filled(value)`"),
+    ],
+    ids=["xtensor", "DataArray", "masked"],
+)
+def test_a_labelled_or_masked_array_gets_its_cure(value, cure):
+    with pytest.raises(TypeError, match="max_pool1d: x must be a tensor") as raised:
+        po.max_pool1d(value, 2)
+    assert cure in str(raised.value) and "12345" not in str(raised.value)
+
+
+def test_a_pair_of_paddings_for_one_axis_gets_its_cure():
+    call = partial(po.conv1d, X[0], W[0], padding=(3, 0))
+    assert "write ((3, 0),) for (before, after)" in first_line(ValueError, call)

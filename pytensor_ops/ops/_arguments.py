@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
+
+from pytensor_ops.ops._folding import folded
 
 # The native code adds a few such lengths in 64 bits.
 LONGEST = 2**50
@@ -27,10 +30,10 @@ class Arguments:
         self.function = function
 
     def error(self, kind: type[Exception], name: str, rule: str, value: Any) -> Exception:
-        seen = f"the symbolic {value}" if isinstance(value, Variable) else repr(value)
-        return kind(f"{self.function}: {name} must {rule}, got {seen}")
+        return kind(f"{self.function}: {name} must {rule}, got {_described(value)}")
 
     def integer(self, name: str, value: Any, least: int) -> int:
+        value = folded(value)
         try:
             number = None if isinstance(value, Variable | bool) else operator.index(value)
         except TypeError:
@@ -51,6 +54,7 @@ class Arguments:
         return axis % rank - rank
 
     def per_axis(self, name: str, value: Any, rank: int) -> list[Any]:
+        value = folded(value)
         if not is_sequence(value):
             return [value] * rank
         if len(value) != rank:
@@ -70,6 +74,7 @@ class Arguments:
         most: float = math.inf,
         below: float = math.inf,
     ) -> float:
+        value = folded(value)
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -91,6 +96,8 @@ class Arguments:
         return number
 
     def flag(self, name: str, value: Any) -> bool:
+        if isinstance(value := folded(value), np.ndarray):
+            value = value[()]
         if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
             raise self.error(TypeError, name, "be True or False", value)
         return bool(value)
@@ -100,7 +107,10 @@ class Arguments:
         try:
             tensor = pt.as_tensor_variable(value)
         except (TypeError, ValueError, NotImplementedError) as cause:
-            raise self.error(TypeError, name, "be a tensor or a numeric array", value) from cause
+            error = self.error(TypeError, name, "be a tensor or a numeric array", value)
+            if cure := _cure(value):
+                raise TypeError(f"{error}. {cure}") from None
+            raise error from cause
         if tensor.dtype.startswith("complex"):
             raise self.error(TypeError, name, "be real", tensor.dtype)
         if tensor.ndim not in ranks:
@@ -118,6 +128,25 @@ class Arguments:
         if np.dtype(tensor.dtype).kind not in "iu":
             raise self.error(TypeError, name, "hold integers", tensor.dtype)
         return cast(tensor, "int64")
+
+
+def _described(value: Any) -> str:
+    """Briefly, and never with a large array's contents."""
+    if isinstance(value, Variable):
+        return f"the symbolic {value}"
+    shape, is_small = getattr(value, "shape", None), type(value) is np.ndarray and value.size <= 6
+    if isinstance(shape, tuple) and shape and not is_small:
+        return f"a {type(value).__name__} of shape {tuple(shape)}"
+    return reprlib.repr(value) if isinstance(value, list | tuple) else repr(value)
+
+
+def _cure(value: Any) -> str | None:
+    """For the arrays that users expect to work, and that PyTensor does not take."""
+    if isinstance(value, np.ma.MaskedArray):
+        return "Say what the masked elements count as, with `.filled(value)`, or pass its `.data`."
+    if hasattr(value, "dims"):  # An xtensor, or xarray's DataArray.
+        return "Put its dimensions in order with `.transpose(...)`, and pass its `.values`."
+    return None
 
 
 def is_sequence(value: Any) -> bool:

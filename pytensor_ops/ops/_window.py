@@ -9,6 +9,7 @@ from pytensor.tensor import TensorVariable
 
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, with_props
+from pytensor_ops.ops._folding import folded
 
 Padding = str | int | Sequence[Ints]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -112,8 +113,17 @@ def window_props(
         if padding.lower() not in ("valid", "same", "full"):
             raise args.error(ValueError, "padding", "be 'valid', 'same', 'full' or sizes", padding)
         mode, padding = "explicit" if padding.lower() == "valid" else padding.lower(), 0
-    pairs = []
-    for entry in args.per_axis("padding", padding, rank):
+    pairs, padding = [], folded(padding)
+    if (
+        rank == 1
+        and is_sequence(padding)
+        and len(padding) == 2
+        and not any(map(is_sequence, padding))
+    ):
+        pair = ", ".join(str(folded(side)) for side in padding)
+        rule = f"have one entry per spatial axis (1), so write (({pair}),) for (before, after)"
+        raise args.error(ValueError, "padding", rule, padding)
+    for entry in map(folded, args.per_axis("padding", padding, rank)):
         if is_sequence(entry) and len(entry) != 2:
             raise args.error(
                 ValueError, "padding", "be an int or (before, after) per axis", padding

@@ -15,6 +15,7 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, is_disconnected, with_props
+from pytensor_ops.ops._folding import folded
 
 __all__ = ["attention_crop", "crop_window"]
 
@@ -312,7 +313,7 @@ def crop_window(
         ),
         args.index_tensor("image_shape", image_shape, [1, 2], f"(spatial axes,) or {_PER_AXIS}"),
     ]
-    rank = _window_rank(args, patch_shape, inputs)
+    rank = _window_rank(args, folded(patch_shape), inputs)
     op = CropWindow(
         function=args.function,
         patch_shape=args.integers("patch_shape", patch_shape, rank, least=1),

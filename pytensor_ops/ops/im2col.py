@@ -10,6 +10,7 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
 from pytensor_ops.ops._base import SymbolicShape, Variables, with_props
+from pytensor_ops.ops._folding import folded
 from pytensor_ops.ops._window import Padding, WindowOp, window_props
 
 __all__ = ["col2im", "im2col"]
@@ -135,6 +136,7 @@ def col2im(
         padding=padding,
         dilation=dilation,
     )
+    given = {name: folded(value) for name, value in given.items()}
     name = next((name for name, value in given.items() if is_sequence(value)), None)
     rank = len(given[name]) if name else 2
     if name and not 1 <= rank <= 3:
