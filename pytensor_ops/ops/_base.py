@@ -1,12 +1,14 @@
 """The base class of every Op: what follows from naming a native kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from itertools import zip_longest
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor import config
 from pytensor.gradient import DisconnectedType, disconnected_type, grad, pushforward
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import graph_replace
@@ -31,6 +33,16 @@ def with_props(cls: OpClass) -> OpClass:
     made: Any = dataclass(eq=False, repr=False, kw_only=True)(cls)
     made.__props__ = tuple(field.name for field in fields(made))
     return cls
+
+
+@contextmanager
+def wide_integers() -> Iterator[None]:
+    """Makes plain integers int64 constants, as arithmetic on sizes needs.
+
+    PyTensor otherwise picks the narrowest type, in which its Python linker then overflows.
+    """
+    with config.change_flags(cast_policy="numpy+floatX"):
+        yield
 
 
 def sizes_of(tensor: TensorVariable) -> list[Any]:
@@ -161,6 +173,7 @@ class NativeOp(COp):
         outputs = [pt.tensor(dtype=r.dtype, shape=s) for r, s in zip(results, shapes, strict=True)]
         return Apply(self, tensors, outputs)
 
+    @wide_integers()
     def infer_shape(self, *args: Any) -> list[tuple[Any, ...]]:
         node, shapes = args[-2:]  # PyTensor 3.0 passes the graph first.
         shapes = list(shapes)

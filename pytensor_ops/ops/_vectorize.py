@@ -10,7 +10,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
-from pytensor_ops.ops._base import NativeOp, sizes_of
+from pytensor_ops.ops._base import NativeOp, sizes_of, wide_integers
 
 
 def _single_shape(shapes: TensorVariable) -> TensorVariable:
@@ -46,6 +46,7 @@ def _fold(tensor: TensorVariable, count: int, leading: list[Any]) -> TensorVaria
 
 
 @_vectorize_node.register(NativeOp)
+@wide_integers()
 def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
     inputs = list(new_inputs)
     shape_index = op.shape_index(inputs)

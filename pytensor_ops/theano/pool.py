@@ -9,16 +9,17 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops.ops._arguments import ANY_RANK, Arguments, Ints, promote
-from pytensor_ops.ops._base import sizes_of
+from pytensor_ops.ops._base import sizes_of, wide_integers
 from pytensor_ops.ops._window import window_props
 from pytensor_ops.ops.pool import AvgPool, MaxPool, PoolOp, TiedMaxPool
-from pytensor_ops.theano._arguments import constant, either
+from pytensor_ops.theano._arguments import either
 
 __all__ = ["pool_2d", "pool_3d"]
 
 _MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
 
 
+@wide_integers()
 def _on_last_axes(op: PoolOp, x: TensorVariable) -> TensorVariable:
     if x.ndim <= op.rank + 2:
         extra = tuple(range(op.rank + 2 - x.ndim))
@@ -73,12 +74,12 @@ def _pool(rank: int) -> Callable[..., TensorVariable]:
         """
         args = Arguments(f"pool_{rank}d")
         x = args.tensor("input", input, ANY_RANK[rank:], f"of which the last {rank} are pooled")
-        kernel = args.integers("ws", constant(either(args, ws=ws, ds=ds)), rank, least=1)
-        stride = constant(either(args, stride=stride, st=st))
-        pads = args.integers("pad", constant(pad), rank, least=0)
+        kernel = args.integers("ws", either(args, ws=ws, ds=ds), rank, least=1)
+        stride = either(args, stride=stride, st=st)
+        pads = args.integers("pad", pad, rank, least=0)
         if padding is not None:
             either(args, pad=pad if any(pads) else None, padding=padding)
-            pads = args.integers("padding", constant(padding), rank, least=0)
+            pads = args.integers("padding", padding, rank, least=0)
         whole = ignore_border is not None and args.flag("ignore_border", ignore_border)
         if not isinstance(mode, str) or mode not in _MODES:
             raise args.error(ValueError, "mode", f"be one of {_MODES}", mode)
