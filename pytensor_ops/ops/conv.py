@@ -16,6 +16,7 @@ from pytensor_ops._native import call
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._folding import folded
 from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
 from pytensor_ops.ops.activations import ReluGrad
 
@@ -164,14 +165,18 @@ class ChannelSum(NativeOp):
         return [pt.broadcast_to(upstream.dimshuffle(0, *"x" * trailing), dy.shape)]
 
 
-def _conv_props(args: Arguments, groups: int, flip: bool, algorithm: str) -> dict[str, Any]:
+def checked_algorithm(args: Arguments, algorithm: str) -> str:
     if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
         kind = ValueError if isinstance(algorithm, str) else TypeError
         raise args.error(kind, "algorithm", f"be one of {_ALGORITHMS}", algorithm)
+    return algorithm
+
+
+def _conv_props(args: Arguments, groups: int, flip: bool, algorithm: str) -> dict[str, Any]:
     return {
         "groups": args.integer("groups", groups, least=1),
         "flip": args.flag("flip", flip),
-        "algorithm": algorithm,
+        "algorithm": checked_algorithm(args, algorithm),
     }
 
 
@@ -197,8 +202,9 @@ channels_last : bool
 algorithm : {{"auto", "direct"}}
     "direct" uses plain sums of products: a NaN reaches only the outputs whose window holds it,
     and non-negative operands give non-negative outputs. "auto" may use a transform (Winograd or
-    FFT), with a relative L2 error within 2e-5 in float32 and 1e-12 in float64. That may spread a
-    NaN and give tiny negatives, so ask for "direct" where it matters, as for a Poisson rate."""
+    FFT), whose error follows the largest values nearby, even ones that a zero weight would hide.
+    It may also spread a NaN and give tiny negatives. So ask for "direct" for a Poisson rate, or
+    where `x` holds a fill value such as 1e6."""
 
 
 def _conv(rank: int) -> Callable[..., TensorVariable]:
@@ -234,6 +240,8 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
             gives ``ceil(size / stride)`` outputs, with any odd zero at the end.
         flip : bool
             Reverse the filters, for a true convolution. The default is cross-correlation.
+            For NumPy's and SciPy's "same" with a filter of ``k`` taps, also pass
+            ``padding=((k // 2, (k - 1) // 2), ...)``: for an even ``k`` ours is one sample off.
         {shared_parameters}
 
         Returns
@@ -355,6 +363,7 @@ def conv_algorithm(
     'winograd'
     """
     args = Arguments("conv_algorithm")
+    x_shape, w_shape = folded(x_shape), folded(w_shape)
     if not is_sequence(x_shape) or not 3 <= len(x_shape) <= 5:
         raise args.error(TypeError, "x_shape", "be 3 to 5 sizes", x_shape)
     if not is_sequence(w_shape) or len(w_shape) != len(x_shape):

@@ -2,16 +2,7 @@
 
 from typing import Any
 
-from pytensor.graph.basic import Constant
-
 from pytensor_ops.ops._arguments import Arguments
-
-
-def constant(value: Any) -> Any:
-    """A constant tensor's values. Anything else is left for `Arguments` to check."""
-    if isinstance(value, list | tuple):
-        return tuple(map(constant, value))
-    return value.data if isinstance(value, Constant) else value
 
 
 def either(args: Arguments, **names: Any) -> Any:

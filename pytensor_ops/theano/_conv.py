@@ -9,10 +9,10 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
-from pytensor_ops.ops._base import sizes_of
+from pytensor_ops.ops._base import sizes_of, wide_integers
+from pytensor_ops.ops._folding import folded
 from pytensor_ops.ops._window import Padding, window_props
-from pytensor_ops.ops.conv import Conv, ConvGradInput
-from pytensor_ops.theano._arguments import constant
+from pytensor_ops.ops.conv import Conv, ConvGradInput, checked_algorithm
 
 Hint = Sequence[Any] | None
 _IMAGES, _FILTERS = "(batch, channels, *spatial)", "(out, in / num_groups, *kernel)"
@@ -26,6 +26,7 @@ def _props(
     filter_flip: bool,
     filter_dilation: Ints,
     num_groups: int,
+    algorithm: str,
 ) -> dict[str, Any]:
     """The props of a ConvOp. `stride` comes with its name."""
     mode, pairs = "explicit", [(0, 0)] * rank
@@ -35,15 +36,15 @@ def _props(
             raise args.error(ValueError, "border_mode", rule, border_mode)
         mode = mode if border_mode == "valid" else border_mode
     else:
-        entries = args.per_axis("border_mode", constant(border_mode), rank)
+        entries = args.per_axis("border_mode", border_mode, rank)
         pairs = [args.integers("border_mode", entry, 2, least=0) for entry in entries]  # type: ignore[misc]
-    steps = args.integers(stride[0], constant(stride[1]), rank, least=1)
-    dilation = args.integers("filter_dilation", constant(filter_dilation), rank, least=1)
+    steps = args.integers(stride[0], stride[1], rank, least=1)
+    dilation = args.integers("filter_dilation", filter_dilation, rank, least=1)
     return window_props(args, rank, steps, pairs, dilation, False) | {
         "padding_mode": mode,
         "groups": args.integer("num_groups", num_groups, least=1),
         "flip": args.flag("filter_flip", filter_flip),
-        "algorithm": "auto",
+        "algorithm": checked_algorithm(args, algorithm),
     }
 
 
@@ -56,6 +57,7 @@ def _tensor(args: Arguments, name: str, value: Any, rank: int, hint: Hint = None
     return args.tensor(name, value, [rank], layout)
 
 
+@wide_integers()
 def _unshared(props: dict[str, Any], x: TensorVariable, w: TensorVariable) -> TensorVariable:
     batch, channels, *sizes = sizes_of(x)
     out, rows, columns, each, height, width = sizes_of(w)
@@ -82,6 +84,8 @@ def conv2d(
     filter_dilation: Ints = (1, 1),
     num_groups: int = 1,
     unshared: bool = False,
+    *,
+    algorithm: str = "direct",
 ) -> TensorVariable:
     """Convolve a batch of images with a bank of filters, as Theano did.
 
@@ -107,6 +111,9 @@ def conv2d(
         Splits the channels into this many independent convolutions.
     unshared : bool
         Whether each output position has filters of its own.
+    algorithm : {"direct", "auto"}
+        "direct" sums plain products, as Theano did. "auto" is often faster, but may give tiny
+        negatives and spread a NaN: see `pytensor_ops.conv2d`.
 
     Returns
     -------
@@ -127,7 +134,9 @@ def conv2d(
         _tensor(args, "filters", filters, 6 if unshared else 4, filter_shape),
     )
     stride = "subsample", subsample
-    props = _props(args, 2, border_mode, stride, filter_flip, filter_dilation, num_groups)
+    props = _props(
+        args, 2, border_mode, stride, filter_flip, filter_dilation, num_groups, algorithm
+    )
     if not unshared:
         return Conv(**props)(x, w)
     # The shared convolution checks what is known, and says how many positions there are.
@@ -151,6 +160,8 @@ def conv3d(
     filter_flip: bool = True,
     filter_dilation: Ints = (1, 1, 1),
     num_groups: int = 1,
+    *,
+    algorithm: str = "direct",
 ) -> TensorVariable:
     """Convolve a batch of volumes with a bank of filters, as Theano did.
 
@@ -162,6 +173,8 @@ def conv3d(
         ``(out, in / num_groups, depth, height, width)``.
     input_shape, filter_shape, border_mode, subsample, filter_flip, filter_dilation, num_groups
         As for `conv2d`, with three spatial axes.
+    algorithm : {"direct", "auto"}
+        As for `conv2d`.
 
     Returns
     -------
@@ -178,8 +191,25 @@ def conv3d(
     args, stride = Arguments("conv3d"), ("subsample", subsample)
     x = _tensor(args, "input", input, 5, input_shape)
     w = _tensor(args, "filters", filters, 5, filter_shape)
-    props = _props(args, 3, border_mode, stride, filter_flip, filter_dilation, num_groups)
+    props = _props(
+        args, 3, border_mode, stride, filter_flip, filter_dilation, num_groups, algorithm
+    )
     return Conv(**props)(*promote(x, w))
+
+
+@wide_integers()
+def _transposed_shape(
+    args: Arguments, op: ConvGradInput, dy: TensorVariable, w: TensorVariable, given: Sequence[Any]
+) -> TensorVariable:
+    sizes = [sizes_of(dy)[0], sizes_of(w)[1] * op.groups]
+    for d, size in enumerate(map(folded, given)):
+        if size is None:
+            size = op.input_size(d, sizes_of(dy)[2 + d], sizes_of(w)[2 + d])
+        if isinstance(size, Variable):
+            sizes.append(args.index_tensor("an entry of output_shape", size, [0], "a scalar"))
+        else:
+            sizes.append(args.integer("output_shape", size, least=1))
+    return pt.stack([pt.as_tensor_variable(size, dtype="int64") for size in sizes])
 
 
 def conv2d_transpose(
@@ -192,6 +222,8 @@ def conv2d_transpose(
     filter_flip: bool = True,
     filter_dilation: Ints = (1, 1),
     num_groups: int = 1,
+    *,
+    algorithm: str = "direct",
 ) -> TensorVariable:
     """Apply the transpose of the `conv2d` that takes `output_shape` to the shape of `input`.
 
@@ -206,7 +238,7 @@ def conv2d_transpose(
         operands, and None for one of the others is the least size that fits.
     input_dilation : sequence of int
         The factor of upsampling, which is that convolution's `subsample`.
-    filter_shape, border_mode, filter_flip, filter_dilation, num_groups
+    filter_shape, border_mode, filter_flip, filter_dilation, num_groups, algorithm
         As for `conv2d`.
 
     Returns
@@ -226,22 +258,14 @@ def conv2d_transpose(
         _tensor(args, "input", input, 4), _tensor(args, "filters", filters, 4, filter_shape)
     )
     op = ConvGradInput(
-        **_props(args, 2, border_mode, stride, filter_flip, filter_dilation, num_groups)
+        **_props(args, 2, border_mode, stride, filter_flip, filter_dilation, num_groups, algorithm)
     )
     if isinstance(output_shape, Variable):
         vector = args.index_tensor("output_shape", output_shape, [1], "four sizes")
         output_shape = [vector[d] for d in range(vector.type.shape[0] or 4)]
     if not is_sequence(output_shape) or len(output_shape) != 4:
         raise args.error(ValueError, "output_shape", "have 4 entries", output_shape)
-    sizes = [sizes_of(dy)[0], sizes_of(w)[1] * op.groups]
-    for d, size in enumerate(constant(tuple(output_shape[2:]))):
-        if size is None:
-            size = op.input_size(d, sizes_of(dy)[2 + d], sizes_of(w)[2 + d])
-        if isinstance(size, Variable):
-            sizes.append(args.index_tensor("an entry of output_shape", size, [0], "a scalar"))
-        else:
-            sizes.append(args.integer("output_shape", size, least=1))
-    return op(dy, w, pt.stack([pt.as_tensor_variable(size, dtype="int64") for size in sizes]))
+    return op(dy, w, _transposed_shape(args, op, dy, w, output_shape[2:]))
 
 
 def separable_conv2d(
@@ -256,6 +280,8 @@ def separable_conv2d(
     subsample: Ints = (1, 1),
     filter_flip: bool = True,
     filter_dilation: Ints = (1, 1),
+    *,
+    algorithm: str = "direct",
 ) -> TensorVariable:
     """Convolve each channel by itself, and then mix the channels.
 
@@ -273,6 +299,8 @@ def separable_conv2d(
         Hints, which are not needed.
     border_mode, subsample, filter_flip, filter_dilation
         As for `conv2d`. They apply to the first step.
+    algorithm : {"direct", "auto"}
+        As for `conv2d`.
 
     Returns
     -------
@@ -294,6 +322,8 @@ def separable_conv2d(
         _tensor(args, "pointwise_filters", pointwise_filters, 4, pointwise_filter_shape),
     )
     groups = args.integer("num_channels", num_channels, least=1)
-    first = Conv(**_props(args, 2, border_mode, stride, filter_flip, filter_dilation, groups))
-    second = Conv(**_props(args, 2, "valid", ("subsample", 1), filter_flip, 1, 1))
+    first = Conv(
+        **_props(args, 2, border_mode, stride, filter_flip, filter_dilation, groups, algorithm)
+    )
+    second = Conv(**_props(args, 2, "valid", ("subsample", 1), filter_flip, 1, 1, algorithm))
     return second(first(x, depthwise), pointwise)

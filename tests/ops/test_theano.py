@@ -261,3 +261,19 @@ X, W = np.ones((1, 1, 4, 4)), np.ones((1, 1, 2, 2))
 )
 def test_bad_arguments(call, message):
     assert message in first_line(ValueError, call)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv3d", "conv2d_transpose", "separable_conv2d"])
+def test_no_transform_unless_it_is_asked_for(name):
+    x, w = np.zeros((1, 1, 128, 128), "float32"), np.ones((1, 1, 21, 21), "float32")
+    x[..., 60, 60] = 1000
+    values, more = {
+        "conv2d": ([x, w], []),
+        "conv3d": ([x[None], w[None]], []),
+        "conv2d_transpose": ([x, w], [[None] * 4]),
+        "separable_conv2d": ([x, w, w[..., :1, :1]], [1]),
+    }[name]
+    for options, is_exact in [({}, True), ({"algorithm": "auto"}, False)]:
+        build = partial(getattr(theano, name), **options)
+        for y in PERFORM.run(lambda *inputs, f=build: f(*inputs, *more), *values):
+            assert (set(y.flat) == {0, 1000}) == is_exact
