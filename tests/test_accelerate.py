@@ -4,6 +4,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import scipy.signal
 from hypothesis import given
 from hypothesis import strategies as st
 from pytensor.compile.builders import OpFromGraph
@@ -125,6 +126,19 @@ def test_no_transform_where_the_original_has_none(rng, convolve, shapes):
     inputs = operands(x, w)
     y = Backend("perform").function(inputs, replaced(signal, [convolve(*inputs)]))(x, w)[0]
     assert y.min() == 0 and np.count_nonzero(y) == w.size
+
+
+@pytest.mark.parametrize("mode", ["full", "valid"])
+def test_a_layer_gets_a_transform_only_at_the_sizes_where_scipy_does(rng, mode):
+    inputs = [pt.tensor4(), pt.tensor4()]
+    y = convolve2d(inputs[0][:, None], inputs[1][None], mode).sum(2)
+    function, seen = Backend("perform").function(inputs, replaced(signal, [y])), set()
+    for size in range(16, 60, 2):
+        x, w = np.zeros((2, 32, size, size)), rng.random((32, 32, 3, 3))
+        x[0, 0, 9, 9] = 1
+        method = scipy.signal.choose_conv_method(x[0, 0], w[0, 0], mode)
+        seen.add((method, np.count_nonzero(function(x, w)[0]) == 32 * 9))
+    assert seen == {("direct", True), ("fft", False)}
 
 
 @pytest.mark.parametrize("mode", ["full", "valid"])

@@ -76,3 +76,4 @@ def test_a_layers_padding_and_bias_go_into_the_kernel():
     get_mode("NUMBA").excluding("inplace").optimizer.rewrite(fgraph)
     [node] = [n for n in fgraph.apply_nodes if not isinstance(n.op, DimShuffle)]
     assert node.op.padding == ((1, 1), (1, 1)) and len(node.inputs) == 3
+    assert node.op.algorithm == "direct"  # As the original, it makes no tiny negatives.

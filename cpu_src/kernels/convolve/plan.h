@@ -134,7 +134,8 @@ class Plan {
             window,
             sizes.flip,
             false,
-            options_.may_transform ? conv::Method::kAuto : conv::Method::kPlain,
+            options_.may_transform && scipy_would_transform() ? conv::Method::kAuto
+                                                              : conv::Method::kPlain,
             Activation::kNone};
   }
 
@@ -143,6 +144,17 @@ class Plan {
   bool for_weights;
 
  private:
+  // Users rely on exact zeros wherever the original gave them, and that convolves each pair of
+  // images with SciPy. This is its rule for two dimensions, with the seconds that it has fitted.
+  bool scipy_would_transform() const {
+    const Sizes& s = sizes;
+    const double points = 1.0 * (s.in[0] + s.taps[0] - 1) * (s.in[1] + s.taps[1] - 1);
+    const double by_fft = 3 * points * std::log(points) * (s.full ? 1.99817e-9 : 1.85927e-9);
+    const double directly =
+        1.0 * s.taps[0] * s.taps[1] * s.out[0] * s.out[1] * (s.full ? 1.66174e-8 : 2.11242e-8);
+    return by_fft < directly - 1e-4;
+  }
+
   i64 count(const po_tensor& tensor, Role role) const {
     i64 product = 1;
     for (int d = 0; d < options_.leading; ++d) {

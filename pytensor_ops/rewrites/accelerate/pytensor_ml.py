@@ -61,7 +61,8 @@ def _unpadded(x: TensorVariable) -> tuple[TensorVariable, dict[str, Any]]:
 def _convolution(node: Apply) -> list[TensorVariable]:
     op, dtype = node.op, max(variable.dtype for variable in node.inputs)
     props = _window(op, "conv")
-    props.update(groups=1, flip=False, algorithm="auto")
+    # The original is a matrix product, so its zeros are exact.
+    props.update(groups=1, flip=False, algorithm="direct")
     x, padding = _unpadded(node.inputs[0])
     x, w, *rest = (variable.astype(dtype) for variable in (x, *node.inputs[1:]))
     if type(op).__name__ == "ConvLayer":
