@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.blockwise import Blockwise
 
-from pytensor_ops.ops._base import NativeOp, with_props
+from pytensor_ops.ops._base import NativeOp, Variables, wide_integers, with_props
 
 # What a leading axis is to the two operands, in the order of Role in convolve/plan.h. An operand
 # has size 1 on an axis of the other alone, and the output on a summed one.
@@ -14,10 +16,7 @@ ROLES = ("shared", "summed", "first", "second")
 
 @with_props
 class Convolve(NativeOp):
-    """a, b, whether the mode is "full" -> their convolution over the last `rank` axes
-
-    It is made after gradients have been taken, and so has none.
-    """
+    """a, b, whether the mode is "full" -> their convolution over the last `rank` axes"""
 
     kernel = "convolve"
     per_sample = ()
@@ -30,6 +29,19 @@ class Convolve(NativeOp):
     def integers(self) -> Sequence[int]:
         return self.rank, self.may_transform, *map(ROLES.index, self.roles)
 
+    def graph(self, inputs: Variables) -> Variables:
+        from pytensor.tensor.signal import conv  # Only now, as PyTensor 3.0 imports SciPy for it.
+
+        method = "auto" if self.may_transform else "direct"
+        core = conv.Convolve1d() if self.rank == 1 else conv.Convolve2d(method)
+        y = (Blockwise(core) if self.roles else core)(*inputs)
+        summed = [d for d, role in enumerate(self.roles) if role == "summed"]
+        return [y.sum(summed, keepdims=True) if summed else y]
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        return super().gradients(inputs, upstream)[:2]
+
+    @wide_integers()
     def infer_shape(self, *args: Any) -> list[tuple[Any, ...]]:
         node, (a, b, _) = args[-2:]
         leading = [

@@ -24,6 +24,9 @@ class Current(COp):
     def infer_shape(self, *args: Any) -> Any:
         return args[-1]
 
+    def pullback(self, inputs: Any, outputs: Any, cotangents: list[Variable]) -> list[Variable]:
+        return cotangents
+
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
         output_storage[0][0] = inputs[0]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.blockwise import Blockwise
 
@@ -37,7 +37,10 @@ def _function(fw: Framework, funcify: Any, node: Apply) -> Function:
     op, formula = node.op, FORMULAS.get(type(node.op))
     if formula is None:
         stand_ins = [variable.type() for variable in node.inputs]
-        plain = funcify(FunctionGraph(stand_ins, op.graph(stand_ins)))
+        # A constant stays one, since JAX needs to know a convolution's mode.
+        pairs = zip(node.inputs, stand_ins, strict=True)
+        operands = [v if isinstance(v, Constant) else stand_in for v, stand_in in pairs]
+        plain = funcify(FunctionGraph(stand_ins, op.graph(operands)))
 
     def run(*inputs: Any) -> list[Array]:
         shapes = _output_shapes(fw, node, inputs)
