@@ -98,7 +98,15 @@ def po_convolve(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
         may_transform=getattr(core, "method", "direct") != "direct",
         roles=roles,
     )
-    new = _convolve(op, [a, b, _mode(node)], old.type.shape)
+    # PyTensor may have left the mode as the only input that has some axis's size.
+    of_mode = [
+        d for d in range(leading) if a.type.shape[d] == b.type.shape[d] == 1 != old.type.shape[d]
+    ]
+    shape = [1 if d in of_mode else size for d, size in enumerate(old.type.shape)]
+    new = _convolve(op, [a, b, _mode(node)], shape)
+    if of_mode:
+        sizes = [(node.inputs[2] if d in of_mode else new).shape[d] for d in range(old.ndim)]
+        new = pt.alloc(new, *sizes)
     return [copy_stack_trace(old, new)]
 
 
