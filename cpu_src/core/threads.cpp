@@ -1,6 +1,8 @@
-// OpenMP supplies the threads, so that OMP_NUM_THREADS and threadpoolctl govern them.
-// Each thread walks its own stretch of the tasks, which keeps its memory streams long,
-// and then helps the others with theirs.
+// Shares a loop's tasks among the caller and some workers. Each thread walks its own stretch of
+// the tasks, which keeps its memory streams long, and then helps the others with theirs.
+//
+// OpenMP only says how many threads we may use, so that OMP_NUM_THREADS and threadpoolctl govern
+// that. Its own threads will not do, since its loops wait for every one of them.
 #include "core/threads.h"
 
 #include <pthread.h>
@@ -13,6 +15,7 @@
 #include <vector>
 
 #include "core/memory.h"
+#include "core/workers.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -21,21 +24,26 @@
 namespace po {
 namespace {
 
-// A few times the cost of starting and joining a parallel region.
+using Clock = std::chrono::steady_clock;
+
+// A few times the cost of offering a job and closing it.
 constexpr double kCyclesPerThread = 20e3;
 
-#ifdef _OPENMP
-// libgomp waits for ever in a forked child, for threads that only the parent has.
+// A forked child has none of its parent's workers, and usually has siblings on the other cores.
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+// A loop inside a task stays on that task's thread.
+thread_local bool in_task = false;
 
-int available_threads() { return forked ? 1 : omp_get_max_threads(); }
+int available_threads() {
+#ifdef _OPENMP
+  if (!forked && !in_task) return std::min(omp_get_max_threads(), omp_get_thread_limit());
+#endif
+  return 1;
+}
 
-// Each calling thread has a team of its own, and teams that outnumber the cores spin on each
-// other's. So those that have lately had parallel work, such as a sampler's chains, share the
-// cores.
+// Threads that have lately had parallel work, such as a sampler's chains, divide the cores.
 int share_of_threads() {
-  using Clock = std::chrono::steady_clock;
   constexpr auto kLately = std::chrono::milliseconds(100);
   constexpr unsigned kSlots = 64;
   static std::atomic<Clock::time_point> last_work[kSlots];
@@ -50,45 +58,67 @@ int share_of_threads() {
   return std::max(available_threads() / std::max(callers, 1), 1);
 }
 
-void run_in_team(i64 tasks, int team, int threads, TaskFunction function, const void* context) {
+class Loop final : Job {
+ public:
+  Loop(i64 tasks, int threads, TaskFunction function, const void* context)
+      : stretches_(threads), function_(function), context_(context) {
+    for (int t = 0; t < threads; ++t) {
+      stretches_[t].next = tasks * t / threads;
+      stretches_[t].end = tasks * (t + 1) / threads;
+    }
+    std::fegetenv(&callers_mode_);
+  }
+
+  void run(Team& team) {
+    constexpr double kLeastPatience = 30e-6;
+    team.offer(*this, stretches_.size() - 1);
+    const Clock::time_point start = Clock::now();
+    const i64 done = take_tasks(0);
+    const std::chrono::duration<double> spent = Clock::now() - start;
+    // A helper that is running needs about one task's time to finish.
+    team.close(kLeastPatience + 2 * spent.count() / std::max<i64>(done, 1));
+    if (overflowed_) std::feraiseexcept(FE_OVERFLOW);
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
   struct alignas(kCacheLine) Stretch {
     std::atomic<i64> next;
     i64 end;
   };
-  std::vector<Stretch> stretches(threads);
-  for (int t = 0; t < threads; ++t) {
-    stretches[t].next = tasks * t / threads;
-    stretches[t].end = tasks * (t + 1) / threads;
-  }
-  std::exception_ptr error;
-  std::atomic<bool> failed{false};
-  // If the caller flushes denormals, so must every thread, or bits would vary by run.
-  std::fenv_t callers;
-  std::fegetenv(&callers);
 
-  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(team)
-  if (const int thread = omp_get_thread_num(); thread < threads) {
-    std::fenv_t own;
-    std::fegetenv(&own);
-    std::fesetenv(&callers);
+  void help(int thread) override {
+    // If the caller flushes denormals, so must every thread, or bits would vary by run.
+    std::fesetenv(&callers_mode_);
+    take_tasks(thread);
+    if (std::fetestexcept(FE_OVERFLOW)) overflowed_ = true;
+  }
+
+  // Returns how many it took.
+  i64 take_tasks(int thread) {
+    i64 done = 0;
+    in_task = true;
     try {
-      for (int t = 0; t < threads; ++t) {
-        Stretch& stretch = stretches[(thread + t) % threads];
-        for (i64 task; !failed && (task = stretch.next++) < stretch.end;) {
-          function(context, task, thread);
+      for (size_t t = 0; t < stretches_.size(); ++t) {
+        Stretch& stretch = stretches_[(thread + t) % stretches_.size()];
+        for (i64 task; !failed_ && (task = stretch.next++) < stretch.end; ++done) {
+          function_(context_, task, thread);
         }
       }
     } catch (...) {
-      if (!failed.exchange(true)) error = std::current_exception();
+      if (!failed_.exchange(true)) error_ = std::current_exception();
     }
-    std::fesetenv(&own);
+    in_task = false;
+    return done;
   }
-  if (error) std::rethrow_exception(error);
-}
-#else
-int available_threads() { return 1; }
-#endif
+
+  std::vector<Stretch> stretches_;
+  const TaskFunction function_;
+  const void* const context_;
+  std::fenv_t callers_mode_;
+  std::exception_ptr error_;
+  std::atomic<bool> failed_{false}, overflowed_{false};
+};
 
 }  // namespace
 
@@ -96,13 +126,15 @@ int threads_for(double cycles) {
   return static_cast<int>(std::clamp<double>(cycles / kCyclesPerThread, 1, available_threads()));
 }
 
-void run_tasks(i64 tasks, [[maybe_unused]] int threads, TaskFunction function,
-               const void* context) {
-#ifdef _OPENMP
-  if (const int team = tasks > 1 && threads > 1 ? share_of_threads() : 1; team > 1) {
-    return run_in_team(tasks, team, std::min<i64>({threads, team, tasks}), function, context);
+void run_tasks(i64 tasks, int threads, TaskFunction function, const void* context) {
+  if (tasks > 1 && threads > 1 && !in_task) {
+    thread_local Team team;
+    const int share = share_of_threads();
+    team.shrink(share - 1);
+    if (share > 1) {
+      return Loop(tasks, std::min<i64>({threads, share, tasks}), function, context).run(team);
+    }
   }
-#endif
   for (i64 task = 0; task < tasks; ++task) function(context, task, 0);
 }
 

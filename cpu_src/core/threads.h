@@ -12,7 +12,8 @@ using TaskFunction = void (*)(const void* context, i64 task, int thread);
 PO_EXPORT void run_tasks(i64 tasks, int threads, TaskFunction function, const void* context);
 
 // Calls body(task, thread) for each task, with thread < threads. Any thread may get any
-// task, so a task's result must not depend on it. Exceptions reach the caller.
+// task, so a task's result must not depend on it. Exceptions reach the caller, and so
+// does the floating-point flag FE_OVERFLOW.
 template <class Body>
 void parallel_for(i64 tasks, int threads, const Body& body) {
   const TaskFunction call = [](const void* context, i64 task, int thread) {
