@@ -89,10 +89,8 @@ void run_layer(const po_call& call, const Problem& problem, bool transposed, int
       }
       return;
     }
-    const Algorithm<T> algorithm =
-        choose<T>(problem, transposed ? Direction::kInput : Direction::kForward).algorithm;
-    (transposed ? algorithm.backward_input : algorithm.forward)(problem, data.get(), w.get(),
-                                                                bias.get(), result);
+    compute(problem, transposed ? Direction::kInput : Direction::kForward, data.get(), w.get(),
+            bias.get(), result);
   });
 }
 
@@ -103,8 +101,7 @@ void run_grad_weight(const po_call& call) {
     T* dw = output_data<T>(call, 0);
     if (valid.problem.batch == 0) return void(std::fill_n(dw, valid.w.elements(), zero));
     const Contiguous<T> x(call.inputs[0]), dy(call.inputs[1]);
-    choose<T>(valid.problem, Direction::kWeight)
-        .algorithm.backward_weight(valid.problem, x.get(), dy.get(), dw);
+    compute<T>(valid.problem, Direction::kWeight, x.get(), dy.get(), nullptr, dw);
   });
 }
 

@@ -72,11 +72,9 @@ template <class T>
 void as_layer(const Plan& plan, const T* image, const T* filter, T* result) {
   conv::Problem problem = plan.problem();
   const auto attempt = [&] {
-    const auto choice = conv::choose<T>(
-        problem, plan.for_weights ? conv::Direction::kWeight : conv::Direction::kForward);
-    plan.for_weights ? choice.algorithm.backward_weight(problem, image, filter, result)
-                     : choice.algorithm.forward(problem, image, filter, nullptr, result);
-    return choice.method < conv::Method::kPolyphase || all_finite(result, plan.result_size());
+    const auto direction = plan.for_weights ? conv::Direction::kWeight : conv::Direction::kForward;
+    const conv::Method used = conv::compute<T>(problem, direction, image, filter, nullptr, result);
+    return used < conv::Method::kPolyphase || all_finite(result, plan.result_size());
   };
   // A transform spreads a NaN, which the original may have kept in its window.
   if (!attempt()) problem.method = conv::Method::kPlain, attempt();

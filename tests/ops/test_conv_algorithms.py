@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytensor.tensor as pt
@@ -261,3 +262,27 @@ def test_conv_algorithm():
     ]:
         with pytest.raises(TypeError, match=f"^conv_algorithm: {name} must"):
             po.conv_algorithm(*shapes, dtype)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "x", "w"),
+    [("winograd", (4, 64, 28, 28), (64, 64, 3, 3)), ("fft", (1, 1, 200, 200), (1, 1, 25, 25))],
+)
+@pytest.mark.parametrize(
+    "powers", [(-1, 0, 0), (0, -1, 0), (-0.5, -0.5, 0), (1, -0.1, -0.1), (-1, 1, -0.1)]
+)
+def test_operands_near_the_ends_of_the_range(rng, dtype, algorithm, x, w, powers):
+    """The powers are those of the largest safe scale, for x, w and the upstream gradient."""
+    scales = {"float32": 1e34, "float64": 1e303}[dtype] ** np.array(powers)
+    y = (x[0], w[0], *(n - k + 1 for n, k in zip(x[2:], w[2:], strict=True)))
+    *values, upstream = (
+        (rng.uniform(0.5, 1, shape) * scale).astype(dtype)
+        for shape, scale in zip((x, w, y), scales, strict=True)
+    )
+    assert applies(algorithm, *values)
+    chosen, plain = (
+        PERFORM.run_pass(using(name), *values, upstream=upstream) for name in (algorithm, "direct")
+    )
+    for result, expected in zip(chain(*chosen), chain(*plain), strict=True):
+        assert np.isfinite(expected).all()
+        assert_close(result, expected, 4 * TOLERANCE[dtype])
