@@ -18,9 +18,9 @@ TURN = 0.04
 LONG = 0.5
 
 
-def _turn(function: Callable[[], Any]) -> float:
+def _turn(function: Callable[[], Any], rest: float) -> float:
     # The last contender's threads spin for a while; then the first call wakes this one's.
-    time.sleep(0.01)
+    time.sleep(rest)
     start = time.perf_counter()
     function()
     if (first := time.perf_counter() - start) > LONG:
@@ -34,7 +34,10 @@ def _turn(function: Callable[[], Any]) -> float:
 
 
 def interleaved(
-    functions: dict[str, Callable[[], Any]], drop_slow: bool = False, rounds: int = ROUNDS
+    functions: dict[str, Callable[[], Any]],
+    drop_slow: bool = False,
+    rounds: int = ROUNDS,
+    rest: float = 0.01,
 ) -> dict[str, float]:
     """Median seconds per call, with the contenders taking turns.
 
@@ -45,7 +48,7 @@ def interleaved(
     running = list(functions)
     for done in range(1, rounds + 1):
         for name in running:
-            times[name].append(_turn(functions[name]))
+            times[name].append(_turn(functions[name], rest))
         if drop_slow and done <= 2:
             best = min(min(times[name]) for name in running if name != "ours")
             best = max(best, LONG) if done == 1 else best

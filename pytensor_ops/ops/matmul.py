@@ -1,19 +1,42 @@
 """The matrix product that a rewrite puts in place of PyTensor's, on the CPU."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
-from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables
+from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
 
 
+@with_props
 class MatMul(NativeOp):
-    """a, b -> a @ b"""
+    """a, b -> a @ b, for matrices or for stacks of them with equally many axes"""
 
     kernel = "matmul"
     per_sample = ()
     has_cuda = False
 
-    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        return [(shapes[0][0], shapes[1][1])]
+    # For each leading axis, whether a has it and whether b has. One that has not is broadcast.
+    stacked: tuple[tuple[bool, bool], ...] = ()
 
-    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
-        return [self(upstream, inputs[1].T), self(inputs[0].T, upstream)]
+    def integers(self) -> Sequence[int]:
+        return [flag for pair in self.stacked for flag in pair]
+
+    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
+        a, b = shapes
+        leading = [a[d] if in_a else b[d] for d, (in_a, _) in enumerate(self.stacked)]
+        return [(*leading, a[-2], b[-1])]
+
+    def graph(self, inputs: Variables) -> Variables:
+        return [pt.matmul(*inputs)]
+
+
+def product(a: TensorVariable, b: TensorVariable) -> TensorVariable:
+    """`a @ b`. As with PyTensor's own, sizes that do not fit are an error at the call."""
+    pairs = list(zip(a.type.broadcastable[:-2], b.type.broadcastable[:-2], strict=True))
+    op = MatMul(function="dot", stacked=tuple((not m or n, not n) for m, n in pairs))
+    shapes: list[Any] = [a.type.shape, b.type.shape]
+    [shape] = op.output_shapes(shapes)
+    return Apply(op, [a, b], [pt.tensor(dtype=a.dtype, shape=shape)]).outputs[0]

@@ -9,6 +9,10 @@ namespace po {
 // positions of several samples.
 struct Spacing {
   i64 step, jump = 0;
+
+  i64 offset(i64 index, i64 run) const {
+    return index < run ? index * step : index / run * jump + index % run * step;
+  }
 };
 
 // C[row][column] = activation(bias + the sum over steps of A[row][step] * B[step][column]), for
@@ -18,11 +22,11 @@ struct Gemm {
   i64 groups, rows, columns, steps;
   i64 column_run, step_run;  // At most one is shorter than its axis.
   const T* a;
-  i64 a_group, a_row;
+  Spacing a_group;
+  i64 a_row;
   Spacing a_step;
   const T* b;
-  i64 b_group;
-  Spacing b_step, b_column;
+  Spacing b_group, b_step, b_column;
   T* c;
   i64 c_group, c_row;
   Spacing c_column;
@@ -32,6 +36,7 @@ struct Gemm {
   Activation activation = Activation::kNone;
   // Whether C is dense, and the steps may be summed in shares.
   bool may_share = false;
+  i64 group_run = groups;
 
   // A rough cost on one core, without reading the arrays from memory.
   double cycles() const;
