@@ -4,13 +4,9 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import pytensor_ops as po
-from pytensor_ops.ops.matmul import MatMul
-from tests import strategies as some
-from tests.backends import PERFORM, QUICK, REWRITTEN, TOLERANCE, assert_close, native_ops, symbols
+from tests.backends import QUICK, REWRITTEN, TOLERANCE, assert_close, native_ops
 from tests.ops.test_conv_algorithms import CHOSEN, FORCED, operands, using
 
 
@@ -84,44 +80,7 @@ def small_network(x, w, bias, dense):
 
 @pytest.mark.filterwarnings("ignore:.*np.dot.. is faster on contiguous")
 def test_a_network_on_each_linker(linker, rng):
-    values = [*operands((2, 3, 6, 8), (4, 3, 3, 3), "float64"), rng.standard_normal((24, 5))]
+    values = [*operands((2, 11, 6, 8), (4, 11, 3, 3), "float64"), rng.standard_normal((24, 50))]
     ops = compare(small_network, values, linker.mode)
     on_cpu = linker.device == "cpu"
     assert ("MatMul" in ops) == (ops["Conv"].activation == "relu") == on_cpu
-
-
-def test_other_products_stay_with_pytensor(rng):
-    a, b = rng.standard_normal((2, 3, 3))
-    assert "MatMul" in compare(lambda a, b: po.softmax(a @ b), [a, b])
-    assert not compare(pt.dot, [a, b])
-    assert "MatMul" not in compare(
-        lambda a, b: po.softmax(a @ b), [a, b], REWRITTEN.excluding("po_accelerate")
-    )
-    inputs = symbols([a, b[0]])
-    assert (
-        len(native_ops(pytensor.function(inputs, po.softmax(pt.dot(*inputs)), mode=REWRITTEN))) == 1
-    )
-
-
-@given(
-    st.data(), some.per_axis(st.integers(0, 9) | st.integers(1, 300) | st.just(128), 3), some.dtypes
-)
-def test_random_products(data, sizes, dtype):
-    whole = [max(size, 1) for size in sizes]
-    a, b = (
-        data.draw(some.arrays(whole[i : i + 2], dtype))[: sizes[i], : sizes[i + 1]] for i in (0, 1)
-    )
-
-    def reference(a, b):
-        a, b = a.astype(float), b.astype(float)
-        return a @ b, lambda dy: [dy @ b.T, a.T @ dy]
-
-    PERFORM.check(MatMul(function="dot"), reference, a, b, least_scale=1)
-
-
-def test_a_long_product_and_a_mismatch(rng):
-    a, b = rng.standard_normal((2, 30000, 9))
-    for c in PERFORM.run(MatMul(function="dot"), a.T, b):
-        assert_close(c, a.T @ b, 1e-12)
-    message = "dot: shapes (30000, 9) and (30000, 9) are not aligned"
-    PERFORM.check_error(MatMul(function="dot"), [a.T, b], [a, b], message)

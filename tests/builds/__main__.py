@@ -17,9 +17,10 @@ SANITIZERS += (
 )
 # Every test of the CPU kernels that has nothing to compile around them, and one of each linker.
 TESTS = ["tests/ops", "tests/test_errors.py", "tests/test_accelerate.py", "tests/test_runtime.py"]
+TESTS.append("tests/test_products.py")
 CHOSEN = (
     "perform or test_conv_algorithms and not numba or test_lrn and test_linkers and not jax"
-    " or same_bits_on or huge_filter or signals_long"
+    " or same_bits_on or huge_filter or signals_long or random_matrices or random_stacks"
 )
 
 

@@ -1,6 +1,7 @@
 """The tag "po_accelerate", which sends other packages' Ops to our kernels."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import pytensor
@@ -43,22 +44,27 @@ def _linker(fgraph: FunctionGraph) -> str | None:
     return None if isinstance(linker, JITLinker) else "python"
 
 
+@dataclass(eq=False)
 class Accelerate(GraphRewriter):
     """Calls `change(fgraph, linker)` on each graph that has a node which `suits`."""
 
-    def __init__(
-        self,
-        suits: Callable[[Apply], bool],
-        change: Callable[[FunctionGraph, str], None],
-        linkers: tuple[str, ...],
-        simplify: bool,
-    ) -> None:
-        self.suits, self.change, self.linkers, self.simplify = suits, change, linkers, simplify
+    suits: Callable[[Apply], bool]
+    change: Callable[[FunctionGraph, str], None]
+    linkers: tuple[str, ...] = ("c", "numba", "cuda")
+    simplify: bool = False
+    # Given a whole function, says whether to change it and all its inner graphs.
+    is_wanted: Callable[[FunctionGraph], bool] | None = None
 
     def apply(self, fgraph: FunctionGraph) -> None:
         is_inner = any(isinstance(variable, NominalVariable) for variable in fgraph.inputs)
-        if (_MODE_REACHES_INSIDE or not is_inner) and (linker := _linker(fgraph)) in self.linkers:
+        if (is_inner and self._goes_inside) or (linker := _linker(fgraph)) not in self.linkers:
+            return
+        if self.is_wanted is None or self.is_wanted(fgraph):
             self._change(fgraph, linker)
+
+    @property
+    def _goes_inside(self) -> bool:
+        return not _MODE_REACHES_INSIDE or self.is_wanted is not None
 
     def _holds_any(self, op: Any) -> bool:
         nodes = op.fgraph.apply_nodes if has_inner_graph(op) else ()
@@ -73,7 +79,7 @@ class Accelerate(GraphRewriter):
 
         if any(map(self.suits, fgraph.apply_nodes)):
             self.change(fgraph, linker)
-        for node in [] if _MODE_REACHES_INSIDE else fgraph.toposort():
+        for node in fgraph.toposort() if self._goes_inside else []:
             if self._holds_any(node.op):
                 op = with_inner_graph(node.op, inside)
                 new = Apply(op, node.inputs, [output.type() for output in node.outputs])
@@ -88,14 +94,13 @@ def _mark_for_jax(fgraph: FunctionGraph) -> None:
 
 optdb.register("po_mark_for_jax", _mark_for_jax, "jax", position=0.01)
 
-_ALL = "c", "numba", "cuda"
-for _name, _module, _linkers, _position in [
+_CPU = "c", "numba", "python"
+for _name, _rewriter, _position in [
     # Once broadcasting and shapes have been simplified.
-    ("po_signal", signal, _ALL, 3.5),
+    ("po_signal", Accelerate(signal.suits, signal.change, simplify=True), 3.5),
     # Before that, so that it simplifies what takes these layers' place.
-    ("po_pytensor_ml", pytensor_ml, _ALL, 0.02),
+    ("po_pytensor_ml", Accelerate(pytensor_ml.suits, pytensor_ml.change), 0.02),
     # After cuda_ops has taken its Ops off the CPU.
-    ("po_matmul", matmul, ("c", "numba", "python"), 48.6),
+    ("po_matmul", Accelerate(matmul.suits, matmul.change, _CPU, is_wanted=matmul.is_wanted), 48.6),
 ]:
-    _rewriter = Accelerate(_module.suits, _module.change, _linkers, simplify=_module is signal)
     optdb.register(_name, _rewriter, "fast_run", "po_accelerate", position=_position)
