@@ -16,6 +16,7 @@ REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml",
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
 .PHONY: demo test sanitize stress portability notebooks pymc-notebook bench bench-drop-in
+.PHONY: bench-cliffs
 .PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -47,6 +48,9 @@ pymc-notebook: $(VENV)/.built $(VENV)/.extra-notebooks $(VENV)/.extra-notebook-p
 # These two variables would slow the peers' BLAS.
 bench: $(VENV)/.built $(VENV)/.extra-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-cliffs: $(VENV)/.built $(VENV)/.extra-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/cliffs.py $(ARGS)
 
 # Needs Python 3.12 or newer, as PyMC does.
 bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in

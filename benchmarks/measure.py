@@ -1,5 +1,7 @@
 """Timing that is fair on a shared machine, and that machine's limits."""
 
+import ctypes
+import gc
 import os
 import platform
 import statistics
@@ -54,6 +56,28 @@ def interleaved(
             best = max(best, LONG) if done == 1 else best
             running = [name for name in running if name == "ours" or min(times[name]) < 3 * best]
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak() -> int:
+    """The most bytes that have been resident."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+def reset_peak() -> int:
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+    return peak()
+
+
+def peak_rise(function: Callable[[], Any], release: Callable[[], Any]) -> int:
+    """How far a call raises the resident size, once idle memory has gone back to the system."""
+    gc.collect()
+    release()
+    ctypes.CDLL(None).malloc_trim(0)
+    before = reset_peak()
+    function()
+    return peak() - before
 
 
 def in_fresh_process(*arguments: Any, **environment: str) -> float:

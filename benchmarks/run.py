@@ -5,11 +5,13 @@ import math
 import statistics
 from collections import defaultdict
 
+import busy_cores
 import contenders
 import jax
 import networks
 import numpy as np
 import operations
+import products
 import properties
 import torch
 from measure import Limits, interleaved, machine_limits, processor
@@ -23,7 +25,7 @@ import pytensor_ops as po
 TARGETS = {"convolution": (2, 1), "max pool": (1.5, 1), "LRN": (15, 8), "cropper": (3, 1.5)}
 
 TARGETS_64 = {"convolution": (3, 1)}
-PARTS = ["standard", "other", "operations", "steps", "properties"]
+PARTS = ["standard", "other", "operations", "products", "steps", "busy", "properties"]
 
 
 def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits: Limits) -> float:
@@ -97,8 +99,12 @@ def main() -> None:
             report(chosen, dtype, limits)
     if "operations" in only:
         operations.report()
+    if "products" in only:
+        products.report([options.dtype])
     if "steps" in only:
         networks.report()
+    if "busy" in only:
+        busy_cores.report()
     if "properties" in only:
         properties.report()
 
