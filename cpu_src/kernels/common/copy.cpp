@@ -40,26 +40,6 @@ void transpose_part(T* to, i64 to_pitch, const T* from, i64 from_pitch, int rows
   }
 }
 
-// Calls body(to, from) at each index of the `count` outer axes.
-template <class T, class Body>
-PO_INLINE void for_each_index(T* to, const T* from, const CopyAxis* axes, int count,
-                              const Body& body) {
-  i64 index[kMostAxes];
-  std::fill_n(index, count, 0);
-  for (;;) {
-    body(to, from);
-    int d = count - 1;
-    for (; d >= 0 && ++index[d] == axes[d].size; --d) {
-      index[d] = 0;
-      to -= (axes[d].size - 1) * axes[d].to_stride;
-      from -= (axes[d].size - 1) * axes[d].from_stride;
-    }
-    if (d < 0) return;
-    to += axes[d].to_stride;
-    from += axes[d].from_stride;
-  }
-}
-
 template <class T>
 void copy_rows(T* to, const T* from, CopyAxis rows, CopyAxis row) {
   // The hardware's prefetcher does not follow short rows that are far apart.
@@ -90,12 +70,23 @@ void transpose(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64
   const i64 outer = along_columns ? rows : columns, inner = along_columns ? columns : rows;
   // A square touches more rows at once than the hardware's prefetcher follows well.
   constexpr i64 kAhead = 512;
-  const bool far = inner * i64{sizeof(T)} >= kAhead;
+  // Short rows that adjoin are fetched a band ahead, in order. The last band's guess is that the
+  // caller's next call goes on where this one ends.
+  constexpr i64 kShortRow = 4 << 10;
+  const i64 row_bytes = inner * sizeof(T);
+  const bool adjoin = (along_columns ? from_pitch : to_pitch) == inner && row_bytes <= kShortRow;
+  const bool far = !adjoin && row_bytes >= kAhead;
   for (i64 a = 0; a < outer; a += lanes) {
     for (i64 b = 0; b < inner; b += lanes) {
       const i64 r = along_columns ? a : b, c = along_columns ? b : a;
       T* square_to = to + c * to_pitch + r;
       const T* square_from = from + r * from_pitch + c;
+      if (adjoin) {
+        const i64 next = (a + lanes) * inner + b * lanes, size = std::min(lanes, inner - b) * lanes;
+        for (i64 i = next; i < next + size; i += kCacheLine / sizeof(T)) {
+          along_columns ? __builtin_prefetch(from + i, 0, 2) : __builtin_prefetch(to + i, 1, 2);
+        }
+      }
       if (r + lanes <= rows && c + lanes <= columns) {
         if (far && (b * sizeof(T)) % kCacheLine == 0) {
           PO_UNROLL for (i64 i = 0; i < lanes; ++i) {

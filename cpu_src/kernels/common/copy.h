@@ -1,6 +1,7 @@
 // Strided copies. Kernels describe every change of layout with one of these.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "core/error.h"
@@ -19,6 +20,27 @@ inline constexpr int kMostAxes = 64;  // NumPy's limit.
 struct CopyAxis {
   i64 size, to_stride, from_stride;
 };
+
+// Calls body(to, from) at each index of the `count` outer axes.
+template <class To, class From, class Body>
+inline __attribute__((always_inline)) void for_each_index(To* to, const From* from,
+                                                          const CopyAxis* axes, int count,
+                                                          const Body& body) {
+  i64 index[kMostAxes];
+  std::fill_n(index, count, 0);
+  for (;;) {
+    body(to, from);
+    int d = count - 1;
+    for (; d >= 0 && ++index[d] == axes[d].size; --d) {
+      index[d] = 0;
+      to -= (axes[d].size - 1) * axes[d].to_stride;
+      from -= (axes[d].size - 1) * axes[d].from_stride;
+    }
+    if (d < 0) return;
+    to += axes[d].to_stride;
+    from += axes[d].from_stride;
+  }
+}
 
 // Axes are listed from the outermost loop inwards. The two arrays must not overlap.
 template <class T>
