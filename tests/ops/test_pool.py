@@ -2,14 +2,16 @@ from functools import partial
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
 from tests import reference
 from tests import strategies as some
-from tests.backends import PERFORM, graph_of, symbols
+from tests.backends import PERFORM, REWRITTEN, graph_of, symbols
 from tests.family import WINDOW, family
 
 FAMILIES = [
@@ -99,6 +101,53 @@ def test_several_tiles(device, rng, dtype, shape, options, channels_last):
     check(device, "max_pool", x, **options)
     check(device, "avg_pool", x, count_include_pad=False, **options)
     check_indices(device, x, **options)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "padding"),
+    [
+        pytest.param((1, 1, 3001), 700, 650, 300, id="lanes of taps"),
+        pytest.param((1, 2, 900), 101, 1, 50, id="long and overlapping"),
+        pytest.param((1, 1, 70, 45), (33, 40), (9, 2), 3, id="lanes of taps, then a second step"),
+        pytest.param((1, 1, 300, 3), 2, 1, 1, id="lanes of rows"),
+        pytest.param((2, 1, 40, 37), (5, 37), (2, 1), (2, 0), id="whole rows"),
+        pytest.param((3, 300, 3, 4), 3, 1, 1, id="many small planes"),
+        pytest.param((1, 19, 6, 7, 8), (4, 3, 5), (1, 2, 1), 1, id="a step for each axis"),
+        pytest.param((1, 3, 4, 40000), (1, 2), (3, 35000), 0, id="tiles that no window holds"),
+    ],
+)
+def test_each_way_of_filling_vectors(rng, dtype, shape, kernel, stride, padding, channels_last):
+    x = reference.last(rng.standard_normal(shape, dtype=dtype), channels_last).copy()
+    options = dict(kernel_size=kernel, stride=stride, padding=padding, channels_last=channels_last)
+    check(PERFORM, "avg_pool", x, count_include_pad=False, **options)
+    # Ties in every window, and two NaNs.
+    x = x.round().clip(max=1)
+    x.flat[[x.size // 3, x.size // 3 + 2]] = np.nan
+    check(PERFORM, "max_pool", x, **options)
+    check_indices(PERFORM, x, **options)
+
+
+@pytest.mark.parametrize("pool", [po.max_pool2d, po.avg_pool2d])
+@pytest.mark.parametrize(("kernel", "stride"), [(2048, 1), ((1, 2000), 1), (64, 64), (5, 1)])
+def test_workspace_is_far_below_the_input(pool, kernel, stride):
+    x = np.ones((1, 1, 2048, 2048), "float32")
+    build = partial(pool, kernel_size=kernel, stride=stride)
+    run, upstream = PERFORM.compile_pass(build, [x]), np.ones(build(x).type.shape, "float32")
+    po.release_memory()
+    with threadpool_limits(1, user_api="openmp"):
+        run(x, upstream)
+    # The pool keeps what the call used. Its outputs are NumPy's.
+    assert po.release_memory() < x.nbytes / 4
+
+
+def test_sizes_beyond_int16_under_the_python_linker(rng):
+    x = pt.tensor(shape=(1, 1, None))
+    gradient = pytensor.grad(po.max_pool1d(x, 2500).sum(), x)
+    value = rng.standard_normal((1, 1, 50000))
+    windows = value.reshape(20, 2500)
+    result = pytensor.function([x], gradient, mode=REWRITTEN)(value)
+    np.testing.assert_array_equal(result.reshape(20, 2500), windows == windows.max(1)[:, None])
 
 
 @st.composite
