@@ -2,6 +2,7 @@
 // of algorithm. The algorithms are in conv/.
 #include "common/operation.h"
 #include "conv/algorithm.h"
+#include "conv/spanned.h"
 
 namespace po::conv {
 namespace {
@@ -108,7 +109,7 @@ void run_grad_weight(const po_call& call) {
 // Inputs: x and w, of which only the shapes count. The output has a row for each direction, with
 // its method and, if that is polyphase, the method that it hands on to.
 void name_methods(const po_call& call) {
-  const Problem problem = validate_layer(call, false).problem;
+  const Problem problem = with_spanned_axes_as_channels(validate_layer(call, false).problem);
   const bool empty = problem.batch == 0 || problem.in_channels == 0 || problem.out_channels == 0;
   Method* methods = output_data<Method>(call, 0);
   with_float_type(call.inputs[0], [&](auto zero) {

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests import reference
 from tests import strategies as some
-from tests.backends import graph_of
+from tests.backends import PERFORM, graph_of
 from tests.family import WINDOW, family
 
 FAMILIES = [
@@ -155,6 +155,16 @@ def test_random_convolutions(device, layer):
 @given(layers(transposed=True))
 def test_random_transposed_convolutions(device, layer):
     check(device, "conv_transpose", *layer[0], **layer[1])
+
+
+@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize(
+    ("x", "w"), [((3, 4, 9, 40), (6, 2, 9, 3)), ((2, 2, 3, 4, 5), (4, 1, 3, 4, 5))]
+)
+def test_a_filter_that_spans_an_axis(dtype, rng, x, w, flip):
+    check(PERFORM, "conv", *normal(rng, dtype, x, w, w[0]), groups=2, flip=flip)
+    y = (x[0], w[0], *np.subtract(x[2:], w[2:]) + 1)
+    check(PERFORM, "conv_transpose", *normal(rng, dtype, y, w, x[1]), groups=2)
 
 
 def test_strided_weights(backend):

@@ -1,7 +1,9 @@
 #include "conv/algorithm.h"
 
+#include "common/copy.h"
 #include "conv/magnitudes.h"
 #include "conv/remembered.h"
+#include "conv/spanned.h"
 
 namespace po::conv {
 namespace {
@@ -32,16 +34,9 @@ Choice<T> cheapest(const Problem& problem, Direction direction) {
   return best;
 }
 
-}  // namespace
-
 template <class T>
-Choice<T> choose(const Problem& problem, Direction direction) {
-  return remembered(problem, direction, [&] { return cheapest<T>(problem, direction); });
-}
-
-template <class T>
-Method compute(Problem problem, Direction direction, const T* first, const T* second, const T* bias,
-               T* result) {
+Method run_cheapest(Problem problem, Direction direction, const T* first, const T* second,
+                    const T* bias, T* result) {
   const auto run = [&](const Choice<T>& choice) {
     const Algorithm<T>& algorithm = choice.algorithm;
     if (direction == Direction::kWeight) {
@@ -64,8 +59,43 @@ Method compute(Problem problem, Direction direction, const T* first, const T* se
   return run(choose<T>(problem, direction));
 }
 
-template Method compute(Problem, Direction, const float*, const float*, const float*, float*);
-template Method compute(Problem, Direction, const double*, const double*, const double*, double*);
+}  // namespace
+
+template <class T>
+Choice<T> choose(const Problem& problem, Direction direction) {
+  return remembered(problem, direction, [&] { return cheapest<T>(problem, direction); });
+}
+
+template <class T>
+Method compute(const Problem& problem, Direction direction, const T* first, const T* second,
+               const T* bias, T* result) {
+  const Problem joined = with_spanned_axes_as_channels(problem);
+  const i64 copies = joined.in_channels / problem.in_channels;
+  const bool reverses = problem.flip != joined.flip, of_weights = direction == Direction::kWeight;
+  Buffer<T> reversed, repeated;
+  if (reverses && !of_weights) {
+    const i64 size = problem.groups * problem.out_channels * problem.in_channels *
+                     volume(problem.window, &WindowAxis::kernel);
+    reversed = Buffer<T>(size);
+    std::copy_n(std::exchange(second, reversed.get()), size, reversed.get());
+    reverse_filters(problem, reversed.get());
+  }
+  // A transposed convolution's bias is over the channels that have been multiplied.
+  if (bias && copies > 1 && direction == Direction::kInput) {
+    const i64 channels = problem.groups * problem.in_channels;
+    repeated = Buffer<T>(channels * copies);
+    copy_strided(repeated.get(), bias, {{channels, copies, 1}, {copies, 1, 0}});
+    bias = repeated.get();
+  }
+  const Method method = run_cheapest(joined, direction, first, second, bias, result);
+  if (reverses && of_weights) reverse_filters(problem, result);
+  return method;
+}
+
+template Method compute(const Problem&, Direction, const float*, const float*, const float*,
+                        float*);
+template Method compute(const Problem&, Direction, const double*, const double*, const double*,
+                        double*);
 template Choice<float> choose(const Problem&, Direction);
 template Choice<double> choose(const Problem&, Direction);
 

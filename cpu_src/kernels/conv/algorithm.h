@@ -71,8 +71,8 @@ Choice<T> choose(const Problem& problem, Direction direction);
 // Runs the chosen algorithm on x and w, dy and w, or x and dy. A weight gradient takes no bias.
 // Returns the method that gave the result.
 template <class T>
-Method compute(Problem problem, Direction direction, const T* first, const T* second, const T* bias,
-               T* result);
+Method compute(const Problem& problem, Direction direction, const T* first, const T* second,
+               const T* bias, T* result);
 
 // The problem of stride 1 that `polyphase` hands on.
 Problem by_phases(const Problem& problem, int item_size);
