@@ -1,8 +1,9 @@
 // Softmax and cross-entropy: validation, and the rows that shared/softmax.h computes on.
 //
 // The data is (outer, classes, inner). A long row fills vectors by itself. Otherwise each lane
-// takes a row of its own, from a tile copied into [class][row] order: in place, the classes of an
-// image are often a power of two apart, and would all fall in one set of the cache.
+// takes a row of its own. Many classes that lie far apart are first copied into a tile in
+// [class][row] order: those of an image are often a power of two apart, and would all fall in one
+// set of the cache.
 #include "shared/softmax.h"
 
 #include "common/operation.h"
@@ -18,7 +19,9 @@ constexpr i64 kStretch = 128;
 constexpr i64 kTileBytes = 24 << 10, kMostTileBytes = 256 << 10, kStretchBytes = 1 << 10;
 // Below this many vectors in a row, reducing across lanes costs more than transposing.
 constexpr i64 kLeastVectorsAlong = 4;
-// A staged label is a float, which counts exactly up to this.
+// Classes need no staging if they are this few, this near each other, or this small together.
+constexpr i64 kFewClasses = 8, kNearBytes = 256, kSmallBytes = 8 << 10;
+// A label in a vector is a float, which counts exactly up to this.
 constexpr i64 kMostClassesAcross = 1 << 24;
 
 Formula formula_of(const po_call& call) { return static_cast<Formula>(call.integers[0]); }
@@ -123,27 +126,28 @@ struct Along : Math<T> {
   }
 };
 
-// A vector of rows in a staged tile. A place is a class.
-template <class T>
+// A vector of rows, `count` of them. A place is a class.
+template <class T, class Count>
 struct Across : Math<T> {
   using V = Vec<T>;
 
   Arrays<T> arrays;
   i64 size, pitch;
+  Count count;
   V labels;
   const T* gradient;
   T* loss;
 
-  PO_INLINE V first(i64 c) const { return load(arrays.first + c * pitch); }
-  PO_INLINE V second(i64 c) const { return load(arrays.second + c * pitch); }
-  PO_INLINE V written(i64 c) const { return load(arrays.result + c * pitch); }
-  PO_INLINE void write(i64 c, V value) const { store(arrays.result + c * pitch, value); }
+  PO_INLINE V first(i64 c) const { return load(arrays.first + c * pitch, count); }
+  PO_INLINE V second(i64 c) const { return load(arrays.second + c * pitch, count); }
+  PO_INLINE V written(i64 c) const { return load(arrays.result + c * pitch, count); }
+  PO_INLINE void write(i64 c, V value) const { store(arrays.result + c * pitch, value, count); }
   PO_INLINE V if_label(i64 c, V value) const { return labels == T(c) ? value : V{}; }
   V at_label() const {
     return sum([&](i64 c) { return if_label(c, first(c)); });
   }
-  V upstream() const { return load(gradient); }
-  void write_loss(V value) const { store(loss, value); }
+  V upstream() const { return load(gradient, count); }
+  void write_loss(V value) const { store(loss, value, count); }
 
   template <class F>
   PO_INLINE void each(const F& f) const {
@@ -175,6 +179,35 @@ __attribute__((flatten, noinline)) void compute_row(Formula formula, const Row r
   compute(formula, row);
 }
 
+// Neighbouring rows, whose classes are `pitch` apart. A pointer that the formula does not use
+// is null.
+template <class T>
+struct Rows {
+  Arrays<T> arrays;
+  i64 count, classes, pitch;
+  const i64* labels;
+  const T* gradient;
+  T* loss;
+};
+
+// Calls before(row) ahead of each vector.
+template <class T, class Before>
+__attribute__((flatten, noinline)) void compute_rows(Formula formula, const Rows<T> rows,
+                                                     const Before& before) {
+  for_each_vector<T>(rows.count, [&](i64 r, auto count) {
+    const auto at = [r](auto* pointer) { return pointer ? pointer + r : nullptr; };
+    Vec<T> labels{};
+    const int lanes = std::min<i64>(kLanes<T>, rows.count - r);
+    for (int i = 0; rows.labels && i < lanes; ++i) labels[i] = rows.labels[r + i];
+    before(r);
+    const Arrays<T> arrays{rows.arrays.first + r, at(rows.arrays.second), at(rows.arrays.result)};
+    compute(
+        formula,
+        Across<T, decltype(count)>{
+            {}, arrays, rows.classes, rows.pitch, count, labels, at(rows.gradient), at(rows.loss)});
+  });
+}
+
 template <class T>
 class Pass {
  public:
@@ -194,7 +227,8 @@ class Pass {
     const i64 outer = view_.outer, classes = view_.channels, inner = view_.inner;
     if (classes == 0) return void(std::fill_n(result_, outer * inner, 0));
     const bool long_rows = classes >= kLeastVectorsAlong * kLanes<T> && inner < kLanes<T>;
-    const bool along = long_rows || classes > kMostClassesAcross;
+    const bool in_place = fills_vectors_in_place(long_rows);
+    const bool along = !in_place && (long_rows || classes > kMostClassesAcross);
     // A tile is some of one `outer`'s rows, or all the rows of several.
     const i64 unit = along ? 1 : kLanes<T>;
     const i64 wanted = inner < kLanes<T> ? 0 : std::min(classes, kMostTileBytes) * kStretchBytes;
@@ -208,7 +242,7 @@ class Pass {
     // An output that no cache would keep is made a row at a time, and written past them.
     const double row_bytes = classes * sizeof(T);
     const bool streamed = !gives_loss(formula_) && outer * row_bytes > 20 * cache_bytes() &&
-                          row_bytes >= 1024 && row_bytes <= cache_bytes() / 4;
+                          row_bytes >= 8192 && row_bytes <= cache_bytes() / 4;
     const int threads = threads_for(1.0 * outer * classes * inner);
     PerThread<Buffer<T>> workspaces(threads);
     parallel_for(ceil_div(outer, height) * columns, threads, [&](i64 task, int thread) {
@@ -223,8 +257,9 @@ class Pass {
         }
         return;
       }
-      T* workspace = workspaces.get(thread, (2 * classes + 1) * pitch).get();
-      run_tile(some, piece(task % columns, width, inner), along, pitch, workspace);
+      const Range part = piece(task % columns, width, inner);
+      if (in_place) return run_in_place(some, part);
+      run_tile(some, part, along, pitch, workspaces.get(thread, 2 * classes * pitch).get());
     });
   }
 
@@ -243,6 +278,40 @@ class Pass {
                                    loss_ ? loss_ + row : nullptr});
   }
 
+  bool fills_vectors_in_place(bool long_rows) const {
+    const i64 classes = view_.channels, inner = view_.inner, apart = inner * sizeof(T);
+    if (classes > kMostClassesAcross || inner == 1) return false;
+    if (long_rows) return 2 * inner >= kLanes<T>;
+    // A tile has no idle lanes, so is better where a last vector would have many.
+    if (4 * inner < 3 * round_up(inner, kLanes<T>) && classes * apart <= kSmallBytes) return false;
+    return classes <= kFewClasses || apart <= kNearBytes || classes * apart <= kSmallBytes;
+  }
+
+  // `ahead` is where the memory is asked for next, so that it is not idle meanwhile.
+  void run_across(const Arrays<T>& arrays, i64 pitch, Range rows, const Arrays<T>& ahead) const {
+    const i64 classes = view_.channels, inner = view_.inner;
+    const auto at = [&](auto* pointer) { return pointer ? pointer + rows.begin : nullptr; };
+    const Rows<T> all{arrays,   rows.size(), classes, pitch, at(labels_.get()), at(upstream_.get()),
+                      at(loss_)};
+    compute_rows(formula_, all, [=](i64 r) {
+      for (i64 c = 0; ahead.first && r * sizeof(T) % kCacheLine == 0 && c < classes; ++c) {
+        __builtin_prefetch(ahead.first + c * inner + r, 0, 2);
+        if (ahead.second) __builtin_prefetch(ahead.second + c * inner + r, 0, 2);
+        if (ahead.result) __builtin_prefetch(ahead.result + c * inner + r, 1, 2);
+      }
+    });
+  }
+
+  void run_in_place(Range outer, Range inner) const {
+    const i64 slab = view_.channels * view_.inner;
+    const bool small = slab * i64{sizeof(T)} <= kSmallBytes;
+    for (i64 o = outer.begin; o < outer.end; ++o) {
+      const i64 row = o * view_.inner + inner.begin, offset = o * slab + inner.begin;
+      run_across(in_memory(offset), view_.inner, {row, row + inner.size()},
+                 small && o + 1 < view_.outer ? in_memory(offset + slab) : Arrays<T>{});
+    }
+  }
+
   void run_tile(Range outer, Range inner, bool along, i64 pitch, T* workspace) const {
     const i64 classes = view_.channels, rows = outer.size() * inner.size();
     const i64 first_row = outer.begin * view_.inner + inner.begin;
@@ -250,39 +319,22 @@ class Pass {
     const Arrays<T> whole = in_memory(outer.begin * classes * view_.inner + inner.begin);
     T *const first = workspace, *const second = first + classes * pitch;
     // No formula reads `first` at a place after it has written there.
-    T *const result = first, *const per_row = second + classes * pitch;
+    T* const result = first;
     const CopyAxis axes[] = {{outer.size(), inner.size() * row_step, classes * view_.inner},
                              {classes, class_step, view_.inner},
                              {inner.size(), row_step, 1}};
-    const auto stage = [&](T* tile, const T* array) {
-      // Idle lanes must hold no denormals, which are slow.
-      for (i64 c = 0; !along && rows % kLanes<T> && c < classes; ++c) {
-        store(tile + c * pitch + rows / kLanes<T> * kLanes<T>, Vec<T>{});
-      }
-      copy_strided(tile, array, axes, 3);
-    };
-    stage(first, whole.first);
-    if (whole.second) stage(second, whole.second);
+    copy_strided(first, whole.first, axes, 3);
+    if (whole.second) copy_strided(second, whole.second, axes, 3);
 
     for (i64 r = 0; along && r < rows; ++r) {
       run_along({first + r * classes, second + r * classes, result + r * classes}, first_row + r);
     }
-    for (i64 r = 0; !along && r < rows; r += kLanes<T>) {
-      const int count = std::min<i64>(kLanes<T>, rows - r);
-      Vec<T> labels{};
-      for (int i = 0; labels_.get() && i < count; ++i) labels[i] = labels_.get()[first_row + r + i];
-      if (upstream_.get()) store(per_row, load(upstream_.get() + first_row + r, count));
-      // The memory would otherwise be idle until the copies: ask for this tile's output, and the
-      // next one's inputs.
-      for (i64 c = 0; outer.size() == 1 && r * sizeof(T) % kCacheLine == 0 && c < classes; ++c) {
-        const i64 at = c * view_.inner + r;
-        __builtin_prefetch(whole.first + at + rows, 0, 2);
-        if (whole.second) __builtin_prefetch(whole.second + at + rows, 0, 2);
-        if (whole.result) __builtin_prefetch(whole.result + at, 1, 2);
-      }
-      const Arrays<T> arrays{first + r, second + r, result + r};
-      compute_row(formula_, Across<T>{{}, arrays, classes, pitch, labels, per_row, per_row});
-      if (loss_) store(loss_ + first_row + r, load(per_row), count);
+    if (!along) {
+      // This tile's output, and the next one's inputs.
+      const Arrays<T> ahead{whole.first + rows, whole.second ? whole.second + rows : nullptr,
+                            whole.result};
+      run_across({first, second, result}, pitch, {first_row, first_row + rows},
+                 outer.size() == 1 ? ahead : Arrays<T>{});
     }
     if (whole.result) copy_back(result, whole.result, axes, 3);
   }

@@ -118,9 +118,14 @@ def test_several_tiles_and_long_sums(device, dtype, rng, shape):
     check_all(device.once(), x, targets, 1)
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 7001), (40, 3, 47), (30, 9, 32), (2, 900, 10)])
+def test_rows_that_are_not_staged(dtype, rng, shape):
+    check_all(PERFORM, *rng.random((2, *shape), dtype=dtype), 1)
+
+
 def test_an_output_larger_than_the_caches(dtype, rng):
-    with forcing(cache=1 << 14):
-        check_all(PERFORM, *rng.random((2, 300, 501), dtype=dtype), 1)
+    with forcing(cache=1 << 17):
+        check_all(PERFORM, *rng.random((2, 330, 2101), dtype=dtype), 1)
 
 
 @pytest.mark.parametrize("shape", [(3, 301, 1), (2, 301, 3), (2, 5, 37)])
