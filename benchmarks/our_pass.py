@@ -77,6 +77,6 @@ def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray) -> Pass
 def check_agreement(results: dict[str, list[Any]], dtype: str, tolerance: float = 0) -> None:
     for name, values in results.items():
         for ours, theirs in zip(results["ours"], values, strict=True):
-            error = np.linalg.norm(ours - np.asarray(theirs)) / np.linalg.norm(ours)
+            error = np.linalg.norm(ours - np.asarray(theirs)) / (np.linalg.norm(ours) or 1)
             if not error <= (tolerance or AGREEMENT[dtype]):
                 raise AssertionError(f"{name} differs from ours by {error:.1e}")
