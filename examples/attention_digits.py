@@ -70,12 +70,15 @@ def draw(path: Path, images: np.ndarray, labels: np.ndarray, seen: list[np.ndarr
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a network that learns where to look.")
     parser.add_argument("--steps", type=int, default=4000, help="training steps per network")
+    parser.add_argument("--canvases", type=int, default=5000, help="how many to score on")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches")
     parser.add_argument("--picture", type=Path, default=Path("glimpses.png"), help="where to draw")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where to run")
     options = parser.parse_args()
-    if options.steps < 1 or not options.picture.parent.is_dir():
-        parser.error("--steps must be positive, and the folder of --picture must exist")
+    if min(options.steps, options.canvases) < 1:
+        parser.error("--steps and --canvases must be positive")
+    if not options.picture.parent.is_dir():
+        parser.error("the folder of --picture must exist")
     # This is all that differs between the two: `po.shared` parameters stay wherever the step runs.
     mode = "CUDA" if options.device == "cuda" else None
     if mode:
@@ -85,7 +88,7 @@ def main() -> None:
             parser.error(str(error))
 
     training, test = cluttered_digits.load()
-    images, labels = test.sample(np.random.default_rng(0), 5000)
+    images, labels = test.sample(np.random.default_rng(0), options.canvases)
     scores = {}
     for title, attend in [("Learned glimpse", True), ("Fixed whole-canvas glimpse", False)]:
         network = Network(np.random.default_rng(options.seed), attend)
