@@ -11,6 +11,20 @@ namespace {
 constexpr double kMostScalarProducts = 400;
 // The same for plain vector loops along signals.
 constexpr double kMostRowProducts = 1 << 15;
+// Signals that meet one short filter each share no loads, so a layer gains less on them.
+constexpr double kMostPairedProducts = 1 << 19;
+constexpr i64 kMostPairedTaps = 1 << 12;
+
+double few_products(const po_call& call) {
+  const Options options(call);
+  if (options.rank > 1) return kMostScalarProducts;
+  const i64 n = call.inputs[0].shape[options.leading], k = call.inputs[1].shape[options.leading];
+  const bool full = *static_cast<const bool*>(call.inputs[2].data);
+  const bool paired = std::all_of(options.roles, options.roles + options.leading,
+                                  [](i64 role) { return role == kShared; });
+  const bool is_short = std::min(n, k) <= (full ? std::max(n, k) / 16 : kMostPairedTaps);
+  return paired && is_short ? kMostPairedProducts : kMostRowProducts;
+}
 
 void infer(const po_call& call) {
   const Options options(call);
@@ -83,7 +97,7 @@ void as_layer(const Plan& plan, const T* image, const T* filter, T* result) {
 template <class T>
 void run(const po_call& call) {
   const bool is_signal = Options(call).rank == 1;
-  const double few = is_signal ? kMostRowProducts : kMostScalarProducts;
+  const double few = few_products(call);
   const Plan plan(call, few);
   const Sizes& s = plan.sizes;
   const Contiguous<T> image(plan.image()), filter(plan.filter());

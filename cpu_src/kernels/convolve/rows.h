@@ -6,35 +6,68 @@
 
 namespace po::convolve {
 
-// For few products. Vectors run along the outputs, or along the taps where those are more.
-// No padding is multiplied.
+// y[i] += the sum of x[i + j] * w[j * step] over the taps j, with vectors along the outputs.
+template <class T>
+void add_windows(T* y, i64 outputs, const T* x, const T* w, i64 step, i64 taps) {
+  for_each_strip<T>(outputs, [&](i64 i, auto vectors, auto count) {
+    constexpr int N = decltype(vectors)::value;
+    Vec<T> sums[N];
+    PO_EACH(v) sums[v] = load_strip<N>(y + i, v, count);
+    for (i64 j = 0; j < taps; ++j) {
+      const Vec<T> weight = splat(w[j * step]);
+      PO_EACH(v) sums[v] += weight * load_strip<N>(x + i + j, v, count);
+    }
+    PO_EACH(v) store_strip<N>(y + i, v, sums[v], count);
+  });
+}
+
+// The same for a step of 1, with vectors along the taps.
+template <class T>
+void add_dots(T* y, i64 outputs, const T* x, const T* w, i64 taps) {
+  constexpr int N = kStrip;
+  for (i64 i = 0; i < outputs; i += N) {
+    Vec<T> sums[N] = {};
+    for_each_vector<T>(taps, [&](i64 j, auto count) {
+      const Vec<T> weights = load(w + j, count);
+      PO_EACH(v) sums[v] += load(x + std::min(i + v, outputs - 1) + j, count) * weights;
+    });
+    PO_EACH(v) if (i + v < outputs) y[i + v] += sum_lanes<T>(sums[v]);
+  }
+}
+
+// The outputs at either end of a "full" one, which only some taps reach.
+template <class T>
+void add_ends(T* y, const T* x, i64 in, const T* w, i64 step, i64 taps) {
+  for (i64 j = 0; j < taps; ++j) {
+    const T weight = w[j * step];
+    T* const to = y + (taps - 1 - j);
+    for (i64 i = 0; i < j; ++i) to[i] += weight * x[i];
+    for (i64 i = in - (taps - 1 - j); i < in; ++i) to[i] += weight * x[i];
+  }
+}
+
+// For few products. No padding is multiplied.
 template <class T>
 void along_rows(const Plan& plan, const T* image, const T* filter, T* result) {
   const Sizes& s = plan.sizes;
   const i64 in = s.in[1], taps = s.taps[1], out = s.out[1];
+  const bool dots = !s.full && out < taps;
+  const Buffer<T> turned = dots && s.flip ? Buffer<T>(taps) : Buffer<T>();
   std::fill_n(result, plan.result_size(), 0);
   for (i64 pair = 0; pair < plan.planes() * s.channels; ++pair) {
     const i64 plane = pair / s.channels, c = pair % s.channels;
     const T* const x = image + (plane / s.filters * s.channels + c) * in;
     const T* const w = filter + (plane % (s.groups * s.filters) * s.channels + c) * taps;
     T* const y = result + plane * out;
-    if (!s.full && out < taps) {
-      const Buffer<T> turned = s.flip ? Buffer<T>(taps) : Buffer<T>();
+    if (dots) {
       if (s.flip) std::reverse_copy(w, w + taps, turned.get());
-      const T* const v = s.flip ? turned.get() : w;
-      for (i64 i = 0; i < out; ++i) {
-        Vec<T> sum{};
-        for_each_vector<T>(
-            taps, [&](i64 j, auto count) { sum += load(x + i + j, count) * load(v + j, count); });
-        y[i] += sum_lanes<T>(sum);
-      }
+      add_dots(y, out, x, s.flip ? turned.get() : w, taps);
       continue;
     }
-    for (i64 j = 0; j < taps; ++j) {
-      const T weight = w[s.flip ? taps - 1 - j : j], *const from = x + (s.full ? 0 : j);
-      T* const to = y + (s.full ? taps - 1 - j : 0);
-      for (i64 i = 0, count = s.full ? in : out; i < count; ++i) to[i] += weight * from[i];
-    }
+    const T* const first = s.flip ? w + taps - 1 : w;
+    const i64 step = s.flip ? -1 : 1;
+    add_windows(y + (s.full ? taps - 1 : 0), in - taps + 1, x, first, step, taps);
+    if (s.full) add_ends(y, x, in, first, step, taps);
   }
 }
 
