@@ -261,3 +261,18 @@ def test_the_tag_reaches_inner_graphs(name, nest):
             assert function(ones, [1, 2]).tolist() == [[1, 3, 3, 2]] * 2
             ran = pytensor.dprint(function, file="str")
             assert ("Convolve{convolve1d" in ran, "Convolve1d" in ran) == (ours, not ours)
+
+
+@pytest.mark.parametrize(
+    ("linker", "shape", "is_replaced"),
+    [
+        ("numba", (4, 163), False),
+        ("numba", (4, None), True),
+        ("numba", (400, 163), True),
+        ("cuda", (4, 163), True),
+    ],
+)
+def test_numba_keeps_signals_that_are_known_to_be_short(linker, shape, is_replaced):
+    y = convolve1d(pt.tensor(shape=shape), pt.tensor(shape=(shape[0], 8)), mode="valid")
+    [new] = replaced(signal, [y], linker)
+    assert signal.suits(new.owner) != is_replaced

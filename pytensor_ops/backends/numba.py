@@ -30,7 +30,7 @@ from pytensor_ops._native import library
 from pytensor_ops._native.call import ERRORS, Kernel, Result, dtype_code, last_error
 from pytensor_ops.backends import _numba_failures, _numba_updates  # noqa: F401
 from pytensor_ops.ops._base import NativeOp
-from pytensor_ops.ops.convolve import Convolve
+from pytensor_ops.ops.convolve import Convolve, is_quicker_inline
 
 llvmlite.binding.load_library_permanently(str(library.find("core")))
 
@@ -198,12 +198,13 @@ def _funcify_convolve(op: Convolve, node: Apply, **kwargs: Any) -> tuple[Callabl
     inline, inline_key = numba_funcify_and_cache_key(Convolve1d(), node=node, **kwargs)
     is_static = any(v.type.shape != (None,) for v in node.inputs[:2])
 
+    is_short = numba_njit(is_quicker_inline, inline="always")
+    rule = is_quicker_inline.__code__.co_code, is_quicker_inline.__code__.co_consts
+
     @numba_njit
     def inline_or_native(a: Any, b: Any, full: Any) -> Any:
-        taps, is_full = min(a.size, b.size), full.item()
-        outputs = a.size + b.size - 1 if is_full else abs(a.size - b.size) + 1
-        # Measured, in the time of one product. A static length unrolls the "valid" loop.
-        loop = outputs * (taps / 4 if is_static and not is_full else taps + 40)
-        return inline(a, b, is_full) if taps > 0 and loop <= 3400 else native(a, b, full)
+        if is_short(1, a.size, b.size, full.item(), is_static):
+            return inline(a, b, full.item())
+        return native(a, b, full)
 
-    return inline_or_native, sha256(repr((key, inline_key, is_static)).encode()).hexdigest()
+    return inline_or_native, sha256(repr((key, inline_key, is_static, rule)).encode()).hexdigest()

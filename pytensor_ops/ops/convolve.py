@@ -14,6 +14,15 @@ from pytensor_ops.ops._base import NativeOp, Variables, wide_integers, with_prop
 ROLES = ("shared", "summed", "first", "second")
 
 
+def is_quicker_inline(signals: int, n: int, k: int, full: bool, is_static: bool) -> bool:
+    """Whether Numba's own loop beats a call to our library. Numba also compiles this function."""
+    taps = min(n, k)
+    outputs = n + k - 1 if full else abs(n - k) + 1
+    # Measured, in the time of one product. A static length unrolls the "valid" loop.
+    loop = signals * outputs * (taps / 4 if is_static and not full else taps + 40)
+    return taps > 0 and loop <= 3400
+
+
 @with_props
 class Convolve(NativeOp):
     """a, b, whether the mode is "full" -> their convolution over the last `rank` axes"""

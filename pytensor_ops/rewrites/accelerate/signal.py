@@ -2,10 +2,12 @@
 
 import sys
 from dataclasses import replace
+from math import prod
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
 from pytensor.tensor import TensorVariable
@@ -13,7 +15,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
-from pytensor_ops.ops.convolve import Convolve
+from pytensor_ops.ops.convolve import Convolve, is_quicker_inline
 
 
 def _core(node: Apply) -> Any:
@@ -45,7 +47,11 @@ def _collapsed(x: TensorVariable, axes: set[int]) -> TensorVariable | None:
 
 def _mode(node: Apply) -> TensorVariable | None:
     """Whether it is "full", as one scalar. A gradient's is computed for the whole batch."""
-    mode = pt.as_tensor_variable(node.inputs[2])
+    mode = node.inputs[2]
+    # Constants have been folded by now, so a conversion of one would run at every call.
+    if isinstance(mode, Constant) and np.size(mode.data) == 1:
+        return pt.constant(bool(np.any(mode.data)))
+    mode = pt.as_tensor_variable(mode)
     mode = _collapsed(mode, set(range(mode.ndim)))
     return mode.dimshuffle() if mode is not None and mode.ndim else mode
 
@@ -79,9 +85,17 @@ def _convolve(op: Convolve, inputs: list[Any], shape: Any) -> TensorVariable:
     return Apply(op, inputs, [pt.tensor(dtype=inputs[0].dtype, shape=shape)]).outputs[0]
 
 
-@node_rewriter(None)
-def po_convolve(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    if not suits(node):
+def _is_known_to_be_short(node: Apply) -> bool:
+    a, b, y = (v.type.shape for v in (*node.inputs[:2], *node.outputs))
+    if _core(node).ndim > 1 or None in (a[-1], b[-1], *y[:-1]):
+        return False
+    mode = _mode(node)
+    may_be_full = not isinstance(mode, Constant) or bool(mode.data)
+    return is_quicker_inline(prod(y[:-1]), a[-1], b[-1], may_be_full, is_static=True)
+
+
+def _replacement(linker: str, node: Apply) -> list[Variable] | None:
+    if not suits(node) or (linker == "numba" and _is_known_to_be_short(node)):
         return None
     core, [old] = _core(node), node.outputs
     leading = old.ndim - core.ndim
@@ -133,5 +147,9 @@ def po_sum_in_convolve(fgraph: FunctionGraph, node: Apply) -> list[Variable] | N
 
 
 def change(fgraph: FunctionGraph, linker: str) -> None:
+    @node_rewriter(None)
+    def po_convolve(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+        return _replacement(linker, node)
+
     in2out(po_convolve).rewrite(fgraph)
     in2out(po_sum_in_convolve).rewrite(fgraph)
