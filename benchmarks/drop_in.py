@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from measure import interleaved, processor
+from measure import ROUNDS, interleaved, processor
 from pytensor.compile.mode import get_mode
 from pytensor.tensor.signal import convolve1d, convolve2d
 
@@ -28,10 +28,10 @@ def compile_both(build: Any, inputs: list[Any], gradients: bool, mode: str) -> d
     return {name: pytensor.function(inputs, outputs, mode=m) for name, m in modes.items()}
 
 
-def row(name: str, functions: dict[str, Callable[[], Any]]) -> None:
+def row(name: str, functions: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> None:
     for ours, theirs in zip(*(function() for function in functions.values()), strict=True):
         assert np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs), name
-    ours, theirs = interleaved(functions).values()
+    ours, theirs = interleaved(functions, rounds=rounds).values()
     print(f"| {name} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {theirs / ours:.3g} |", flush=True)
 
 
@@ -106,6 +106,43 @@ def pymc(options: Any) -> None:
         row(f"64x64 deblurring, {name}", {"ours": density(model, mode), "original": original})
 
 
+def small_parts(options: Any) -> None:
+    """Log-densities and their gradients, called as a sampler calls them."""
+    import pymc as pm
+    from pymc_models import MODELS
+
+    mode = get_mode(options.mode)
+    for name, define in MODELS.items():
+        with pm.Model() as model:
+            define()
+        logp, start = model.logp(), model.initial_point()
+        outputs = [logp, *pytensor.grad(logp, model.value_vars)]
+        point = [np.asarray(start[value.name] + 0.1) for value in model.value_vars]
+        compiled = partial(pm.compile, model.value_vars, outputs, trust_input=True)
+        modes = {"ours": mode, "original": mode.excluding("po_accelerate")}
+        # Many rounds, as the differences are smaller than a shared host's noise.
+        row(name, {key: partial(compiled(mode=m), *point) for key, m in modes.items()}, rounds=41)
+
+
+def beside_products(options: Any) -> None:
+    """One short convolution, in a function whose time goes to a product."""
+    for name, product, shapes in [
+        ("1x2000 by 2000x2000", pt.dot, [(1, 2000), (2000, 2000)]),
+        ("A.T @ column", lambda a, b: a.T @ b, [(2000, 2000), (2000, 1)]),
+        ("1000^3", pt.dot, [(1000, 1000)] * 2),
+        (
+            "cholesky(A @ B.T + I)",
+            lambda a, b: pt.linalg.cholesky(a @ b.T + 1e3 * pt.eye(400)),
+            [(400, 400)] * 2,
+        ),
+    ]:
+
+        def build(a: Any, b: Any, x: Any, w: Any, product: Any = product) -> Any:
+            return product(a, b) + convolve1d(x, w).sum()
+
+        report(f"convolve1d beside {name}", build, [[*shapes, (100,), (5,)]], False, options)
+
+
 def chains(options: Any) -> None:
     """Seconds that two chains sample for, with our threads and with OMP_NUM_THREADS=1."""
     one_blas = {"OPENBLAS_NUM_THREADS": "1"}  # PyMC does not limit it in a forked chain.
@@ -144,7 +181,19 @@ def import_time(options: Any) -> None:
     print(f"| importing, after PyTensor | {seconds * 1e3:.0f} | | |")
 
 
-PARTS = {part.__name__: part for part in (signals, images, pytensor_ml, pymc, chains, import_time)}
+PARTS = {
+    part.__name__: part
+    for part in (
+        signals,
+        images,
+        pytensor_ml,
+        pymc,
+        small_parts,
+        beside_products,
+        chains,
+        import_time,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
