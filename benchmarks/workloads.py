@@ -78,6 +78,8 @@ OTHER = [
     pool("pool_spp", (8, 256, 20, 20), 5, stride=1, padding=2),
     pool("pool_image", (1, 1, 1024, 1024), 3, stride=2),
     pool("pool1d", (32, 64, 2048), 4, stride=4),
+    pool("pool_global", (1, 1, 2048, 2048), 2048, stride=2048),
+    pool("pool_long", (1, 1, 4000000), 4000, stride=4000),
     pool("pool3d", (4, 32, 16, 32, 32), 2, stride=2),
     lrn("lrn_small", (64, 64, 8, 8), 5),
     lrn("lrn_wide", (8, 192, 28, 28), 9, beta=0.6),

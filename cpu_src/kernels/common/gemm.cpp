@@ -63,6 +63,9 @@ class Blocks {
           std::clamp<i64>(kMostUnpackedBytes / item / std::abs(g.b_step.step), kFewSteps, deepest);
     }
     depth_ = even_piece(g.steps, deepest);
+    // Asking ahead for B only costs time while the caches hold it.
+    b_is_far_ =
+        depth_ <= kFewSteps && depth_ < g.steps && g.steps * g.columns * item > 8 * cache_bytes();
     const i64 widest = packs_b_ ? room / std::max(depth_, kUsualDepth / 4)
                                 : room / 8 / std::min(g.rows, kMostRowsUnpacked);
     width_ = even_piece(columns / strip, widest / strip) * strip;
@@ -156,6 +159,7 @@ class Blocks {
       } else {
         panel.b = block.b + steps.begin * g_.b_step.step + block.columns.begin;
         panel.b_step = g_.b_step.step, panel.b_strip = strip;
+        if (b_is_far_) panel.next_b = depth_ * panel.b_step;
       }
       for (i64 top = block.rows.begin; top < block.rows.end;) {
         const Range rows = Range{top, top + kRows} & block.rows;
@@ -286,7 +290,7 @@ class Blocks {
   }
 
   const Gemm<T>& g_;
-  bool packs_b_, copies_a_, stages_c_, finishes_, is_narrow_;
+  bool packs_b_, copies_a_, stages_c_, finishes_, is_narrow_, b_is_far_;
   i64 depth_, width_, height_, shares_ = 1;
 };
 

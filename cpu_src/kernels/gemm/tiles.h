@@ -30,6 +30,7 @@ struct Panel {
   i64 steps, columns;
   bool add;
   const T* next_a;  // Rows like A's that are fetched into the cache meanwhile.
+  i64 next_b;       // If not 0, the same for B, as an offset from these rows.
 };
 
 // Sums from zero and adds C last, so that rounding errors grow by blocks and not by steps.
@@ -98,6 +99,10 @@ void multiply_rows(const Panel<T>& given) {
         PO_UNROLL for (int m = 0; m < M; ++m)
             __builtin_prefetch(p.next_a + m * p.a_row + fetched, 0, 2);
       }
+    }
+    for (i64 k = 0; !AStep && p.next_b && k < p.steps; ++k) {
+      PO_UNROLL for (int i = 0; i < kColumns<T>; i += kLine)
+          __builtin_prefetch(b + p.next_b + k * p.b_step + i, 0, 2);
     }
     multiply_tile<T, M, kVectors>(p, b, p.c + column, Whole{}, Whole{});
   }
