@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from measure import interleaved, peak_rise, processor
+from measure import interleaved, peak_rise, processor, undisturbed
 from our_pass import check_agreement, compile_gradients
 from random_cases import KINDS, LEAST_ELEMENTS, MOST_ELEMENTS, MOST_WORK, Case, Draw
 from torch_pass import start_torch_threads, torch_pass
@@ -29,10 +29,12 @@ class Result(NamedTuple):
     workspace: int
     operands: int  # The bytes of the inputs and the outputs.
     label: str
+    is_calm: bool  # Whether the host left the machine alone meanwhile.
 
     def __str__(self) -> str:
         memory = f"{self.workspace / 1e6:.1f} of {self.operands / 1e6:.1f}"
-        return f"| {self.ratio:.2f} | {self.seconds * 1e3:.3f} | {memory} | {self.label} |"
+        ratio = f"{self.ratio:.2f}{'' if self.is_calm else ' (disturbed)'}"
+        return f"| {ratio} | {self.seconds * 1e3:.3f} | {memory} | {self.label} |"
 
 
 def output_shape(case: Case) -> tuple[int, ...] | None:
@@ -86,11 +88,12 @@ def measure(kind: str, seed: int, index: int) -> Result:
     operands = sum(value.nbytes for value in (*inputs, upstream))
     workspace = max(peak_rise(run, po.release_memory) - operands, 0)
     for rounds in (2, 9):
-        times = interleaved({"ours": run} | passes, drop_slow=True, rounds=rounds)
+        timing = partial(interleaved, {"ours": run} | passes, drop_slow=True, rounds=rounds)
+        times, is_calm = undisturbed(timing)
         own = times.pop("ours")
         if (ratio := min(times.values()) / own) >= DOUBTFUL:
             break
-    return Result(ratio, own, workspace, 2 * operands, label)
+    return Result(ratio, own, workspace, 2 * operands, label, is_calm)
 
 
 def main() -> None:
@@ -109,8 +112,9 @@ def main() -> None:
     print(f"{processor()}, {po.runtime_info()['threads']} threads, seed {options.seed}")
     for kind, indices in chosen.items():
         results = sorted(measure(kind, options.seed, index) for index in indices)
-        mean = statistics.geometric_mean(result.ratio for result in results)
-        print(f"\n### {kind}: {mean:.2f} in the geometric mean of {len(results)}\n")
+        calm = [result.ratio for result in results if result.is_calm]
+        mean = statistics.geometric_mean(calm or [math.nan])
+        print(f"\n### {kind}: {mean:.2f} in the geometric mean of {len(calm)} undisturbed\n")
         print("| PyTorch / ours | ms | workspace, MB | case |\n" + "| --- " * 4 + "|")
         largest = max(results, key=lambda result: result.workspace)
         for i, result in enumerate(results):

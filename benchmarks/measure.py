@@ -11,7 +11,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+Result = TypeVar("Result")
 
 ROUNDS = 7
 # A contender's turn lasts at least this long, in seconds.
@@ -56,6 +58,21 @@ def interleaved(
             best = max(best, LONG) if done == 1 else best
             running = [name for name in running if name == "ours" or min(times[name]) < 3 * best]
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def stolen_seconds() -> float:
+    """For how long a virtual machine's host has run others on its cores, so far."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
+def undisturbed(measure: Callable[[], Result]) -> tuple[Result, bool]:
+    """Measures again while the host takes over 3% of the time. Says whether one try was spared."""
+    for _ in range(4):
+        start, before = time.perf_counter(), stolen_seconds()
+        result = measure()
+        if stolen_seconds() - before <= 0.03 * (time.perf_counter() - start):
+            return result, True
+    return result, False
 
 
 def peak() -> int:

@@ -39,10 +39,7 @@ def flushed_denormals() -> Iterator[None]:
 
 
 def start_torch_threads() -> None:
-    """Threads inherit the flush mode when they start, and PyTorch sets it for the caller only.
-
-    Our kernels share those threads, but give them the caller's mode while they run.
-    """
+    """Threads inherit the flush mode when they start, and PyTorch sets it for the caller only."""
     with flushed_denormals():
         torch.ones(1 << 20).exp().sum()
 
