@@ -21,23 +21,34 @@ PO_INLINE void transpose_whole(T* to, i64 to_pitch, const T* from, i64 from_pitc
   PO_UNROLL for (int i = 0; i < kLanes<T>; ++i, to += to_pitch) store(to, square[i]);
 }
 
+template <class T, int MostRows, int MostColumns>
+void transpose_corner(T* to, i64 to_pitch, const T* from, i64 from_pitch, int rows, int columns) {
+  Vec<T> square[kLanes<T>] = {};
+  PO_UNROLL for (int i = 0; i < MostRows; ++i) {
+    if (i < rows) square[i] = load(from + i * from_pitch, columns);
+  }
+  transpose_square<T, MostRows == kLanes<T>>(square);
+  PO_UNROLL for (int i = 0; i < MostColumns; ++i) {
+    if (i < columns) store(to + i * to_pitch, square[i], rows);
+  }
+}
+
 template <class T>
 void transpose_part(T* to, i64 to_pitch, const T* from, i64 from_pitch, int rows, int columns) {
   // The shuffles of a square cost as much as moving this many elements one by one.
-  if (rows * columns <= 2 * kLanes<T>) {
+  if (rows * columns <= kLanes<T>) {
     for (int r = 0; r < rows; ++r) {
       for (int c = 0; c < columns; ++c) to[c * to_pitch + r] = from[r * from_pitch + c];
     }
     return;
   }
-  Vec<T> square[kLanes<T>];
-  PO_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-    square[i] = i < rows ? load(from + i * from_pitch, columns) : Vec<T>{};
-  }
-  transpose_square<T>(square);
-  PO_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < columns) store(to + i * to_pitch, square[i], rows);
-  }
+  constexpr int all = kLanes<T>, half = all / 2, quarter = all / 4;
+  const auto corner = columns <= quarter ? transpose_corner<T, all, quarter>
+                      : rows <= quarter  ? transpose_corner<T, quarter, all>
+                      : columns <= half  ? transpose_corner<T, all, half>
+                      : rows <= half     ? transpose_corner<T, half, all>
+                                         : transpose_corner<T, all, all>;
+  corner(to, to_pitch, from, from_pitch, rows, columns);
 }
 
 template <class T>

@@ -291,9 +291,11 @@ PO_INLINE Vec<T> across_lanes(Vec<T> x, const Combine& combine) {
   return x;
 }
 
-// Transposes a square of vectors, by swapping off-diagonal blocks of halving size.
-template <class T, int Size = kLanes<T> / 2>
+// Transposes a square of vectors, by swapping off-diagonal blocks of each size. The compiler can
+// drop the most work for unused results if large blocks go first, and for rows of zeros if last.
+template <class T, bool kLargeFirst = true, int Size = kLanes<T> / 2>
 PO_INLINE void transpose_square(Vec<T>* rows) {
+  if constexpr (Size > 1 && !kLargeFirst) transpose_square<T, false, Size / 2>(rows);
   constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
   PO_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
     if (i & Size) continue;
@@ -301,7 +303,7 @@ PO_INLINE void transpose_square(Vec<T>* rows) {
     rows[i] = interleave<T, Size, 0>(a, b, lanes);
     rows[i + Size] = interleave<T, Size, 1>(a, b, lanes);
   }
-  if constexpr (Size > 1) transpose_square<T, Size / 2>(rows);
+  if constexpr (Size > 1 && kLargeFirst) transpose_square<T, true, Size / 2>(rows);
 }
 
 }  // namespace po
