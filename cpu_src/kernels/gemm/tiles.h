@@ -44,7 +44,9 @@ PO_INLINE void multiply_tile(const Panel<T>& p, const T* b, T* c, Count count, S
     Vec<T> row[N];
     PO_EACH(n) row[n] = load_strip<N>(b + k * p.b_step, n, count);
     PO_UNROLL for (int m = 0; m < M; ++m) {
-      const Vec<T> value = splat((m < 3 ? upper : lower)[m % 3 * p.a_row + k * p.a_step]);
+      // Named, as GCC 12 with UBSan miscompiles a subscript of a conditional.
+      const T* const rows = m < 3 ? upper : lower;
+      const Vec<T> value = splat(rows[m % 3 * p.a_row + k * p.a_step]);
       PO_EACH(n) sums[m][n] += value * row[n];
     }
   };
