@@ -36,8 +36,8 @@ def framework(request):
 
 def test_every_op_has_a_formula_or_a_graph():
     lacking = {c.__name__ for c in op_classes() if c not in FORMULAS and c.graph is NativeOp.graph}
-    # Rewrites make these for other linkers only.
-    assert lacking == {"Convolve", "MatMul", "MaxPoolByComparison"}
+    # A rewrite makes this for Numba only.
+    assert lacking == {"MaxPoolByComparison"}
 
 
 @pytest.mark.parametrize("test", RANDOM, ids=lambda t: f"{t.__module__[15:]}-{t.__name__[5:]}")

@@ -1,18 +1,19 @@
 """`pytensor.tensor.signal`'s convolutions, and the sums over their channels."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
 
-import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.basic import Alloc
+from pytensor.tensor.basic import Alloc, get_underlying_scalar_constant_value
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.exceptions import NotScalarConstantError
 from pytensor.tensor.math import Sum
 
 from pytensor_ops.ops.convolve import Convolve, is_quicker_inline
@@ -47,11 +48,10 @@ def _collapsed(x: TensorVariable, axes: set[int]) -> TensorVariable | None:
 
 def _mode(node: Apply) -> TensorVariable | None:
     """Whether it is "full", as one scalar. A gradient's is computed for the whole batch."""
-    mode = node.inputs[2]
+    mode = pt.as_tensor_variable(node.inputs[2])
     # Constants have been folded by now, so a conversion of one would run at every call.
-    if isinstance(mode, Constant) and np.size(mode.data) == 1:
-        return pt.constant(bool(np.any(mode.data)))
-    mode = pt.as_tensor_variable(mode)
+    with suppress(NotScalarConstantError):
+        return pt.constant(get_underlying_scalar_constant_value(mode), dtype="bool")
     mode = _collapsed(mode, set(range(mode.ndim)))
     return mode.dimshuffle() if mode is not None and mode.ndim else mode
 
