@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import tarfile
 
 import pytest
 
@@ -20,22 +21,33 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-def wheel_from_sdist(source):
-    python("-m", "build", "--no-isolation", cwd=source, **QUICK_BUILD)
-    [wheel] = (source / "dist").glob("*.whl")
+def wheel_from_sdist(source, build):
+    python("-m", "build", "--no-isolation", cwd=source, **build)
+    [sdist], [wheel] = ((source / "dist").glob(kind) for kind in ("*.tar.gz", "*.whl"))
+    # This build compiles little, so a missing header would not show in it.
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    for folder in ("cpu_src", "cuda_src"):
+        assert {str(path.relative_to(source)) for path in (source / folder).rglob("*.*")} <= packed
     return wheel
 
 
-@pytest.mark.parametrize(
-    ("route", "tags"),
-    [(from_git, []), pytest.param(wheel_from_sdist, ["cuda_ops"], marks=pytest.mark.cuda)],
-)
-def test_installed_package(route, tags, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+@pytest.mark.cuda
+def test_installed_package(tmp_path):
+    source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=UNTRACKED)
     shutil.copy(ROOT / ".gitignore", source)
-    python(*PIP, "--target", site, route(source), cwd=tmp_path, **QUICK_BUILD)
+    # The sdist's files are older than the objects that the first route leaves, so it reuses them.
+    build = QUICK_BUILD | {"PYTENSOR_OPS_OBJECTS": str(tmp_path / "objects")}
+    python(*PIP, "--target", tmp_path / "git", from_git(source), cwd=tmp_path, **build)
+    wheel = wheel_from_sdist(source, build)
+    python(*PIP, "--target", tmp_path / "wheel", wheel, cwd=tmp_path)
     shutil.rmtree(source)
+    check_installed(tmp_path / "git", [])
+    check_installed(tmp_path / "wheel", ["cuda_ops"])
+
+
+def check_installed(site, tags):
     use = f"""
         import numpy as np, pytensor, pytensor.tensor as pt, pytensor_ops as po
         from pytensor.compile.mode import get_mode
@@ -48,7 +60,7 @@ def test_installed_package(route, tags, tmp_path):
             print(*pytensor.function([x], y, mode=mode)([[[1.0, 2, 4]]]).ravel())
         print(sum(kernel.launches for kernel in all_kernels()))
     """
-    lines = script(use, cwd=tmp_path, PYTHONPATH=str(site), PYTENSOR_OPS_ISA="").splitlines()
+    lines = script(use, cwd=site.parent, PYTHONPATH=str(site), PYTENSOR_OPS_ISA="").splitlines()
     assert lines == [
         f"{site}/pytensor_ops/__init__.py baseline",
         "3.0 6.0",

@@ -56,7 +56,7 @@ NETWORK = """
 """
 
 
-@each_linker
+@pytest.mark.parametrize("mode", ["NUMBA", pytest.param("CVM", marks=pytest.mark.once)])
 def test_memory_stays_flat(mode, tmp_path):
     source = """
     def resident():

@@ -21,6 +21,7 @@ TESTS.append("tests/test_products.py")
 CHOSEN = (
     "perform or test_conv_algorithms and not numba or test_lrn and test_linkers and not jax"
     " or same_bits_on or huge_filter or signals_long or random_matrices or random_stacks"
+    " or filling_vectors or not_staged or spans_an_axis"
 )
 
 

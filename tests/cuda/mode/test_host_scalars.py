@@ -20,6 +20,7 @@ def test_known_answers():
     assert results == [0, np.inf, 0, 20540]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("dtype", "values"),
     [
