@@ -14,7 +14,7 @@ void list_places(const Places& all, int vector, i64 lanes, const Body& fold) {
   Place places[kMostListed + kAbreast];
   places[0] = {};
   int listed = 1;
-  i64 steps[std::size(all.axes)], index[std::size(all.axes)] = {};
+  i64 steps[Places::kMostAxes], index[Places::kMostAxes] = {};
   for (int d = all.count - 1; d >= 0; --d) {
     const CopyAxis& axis = all.axes[d];
     const i64 width = d == vector ? lanes : 1, inner = listed;

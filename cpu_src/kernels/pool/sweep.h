@@ -8,6 +8,8 @@ namespace po::pool {
 
 // The results of a sweep, and their first taps.
 struct Places {
+  static constexpr int kMostAxes = 8;  // Samples, two for each spatial axis, and channels.
+
   // From the outermost inwards. Joins an axis to the one before it where strides allow.
   void add(CopyAxis axis) {
     if (axis.size == 1) return;
@@ -21,7 +23,7 @@ struct Places {
   }
 
   Place first{};
-  CopyAxis axes[8];  // Samples, two for each spatial axis, and channels.
+  CopyAxis axes[kMostAxes];
   int count = 0;
 };
 
