@@ -7,7 +7,7 @@ import pytensor
 import pytest
 
 from pytensor_ops.ops._base import NativeOp
-from tests.backends import CUDA, assert_close
+from tests.backends import CUDA, FRAMEWORK, assert_close
 from tests.fixtures.record import FOLDER
 from tests.processes import script
 
@@ -67,3 +67,26 @@ def test_fixtures_give_their_recorded_results():
             """).split()
         )
     assert {cls.__name__ for cls in op_classes()} <= stored
+
+
+def test_a_function_compiled_for_jax_and_a_vectorised_graph():
+    paths = sorted(FOLDER.glob(f"jax*-pytensor{pytensor.__version__}.pkl.gz"))
+    assert paths
+    for path in paths:
+        modules = script(f"""
+            import gzip, pickle
+            import numpy as np, pytensor
+
+            stored = pickle.load(gzip.open({str(path)!r}))
+            if {FRAMEWORK == "pytorch"}:
+                import torch
+
+                torch.compiler.set_stance("force_eager")
+            compiled_now = pytensor.function(*stored["graph"], mode={FRAMEWORK.upper()!r})
+            for function in (stored["function"], compiled_now):
+                results = function(*stored["values"])
+                for result, value in zip(results, stored["results"], strict=True):
+                    np.testing.assert_allclose(result, value, 1e-9, 1e-11)
+            print(*(type(n.op).__module__ for n in stored["function"].maker.fgraph.apply_nodes))
+        """)
+        assert "pytensor_ops.backends._jax_shape" in modules.split()
