@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find cpu_src cuda_src pytensor_ops benchmarks tests -path '*/_native/cuda_src' \
+NATIVE := $(shell find common_src cpu_src cuda_src pytensor_ops benchmarks tests -path '*/_native/include' \
   -prune -o \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 BUILT_FROM := setup.py pyproject.toml $(filter-out benchmarks/% tests/%,$(NATIVE))
 # Where the demo runs, cpu or cuda; the driver's CUDA, 12 or 13; the rehearsal's environment;
@@ -95,7 +95,7 @@ format: $(VENV)/.extra-lint
 
 clean:
 	rm -rf $(VENV) $(GPU_VENV) build dist *.egg-info pytensor_ops/_native/*.so \
-	  pytensor_ops/_native/cuda_src
+	  pytensor_ops/_native/include
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

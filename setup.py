@@ -41,6 +41,7 @@ if chosen := os.environ.get("PYTENSOR_OPS_BUILD_ISAS"):
 # After ours, so that they win, which CXXFLAGS would not.
 EXTRA_FLAGS = os.environ.get("PYTENSOR_OPS_CXXFLAGS", "").split()
 
+TREES = "common_src", "cpu_src", "cuda_src"
 CORE = "pytensor_ops._native.core"
 
 
@@ -49,12 +50,12 @@ def files(folder: str, pattern: str) -> list[str]:
 
 
 def library(name: str, sources: list[str], flags: list[str]) -> Extension:
-    headers = [*files("cpu_src", "*.h"), *files("cuda_src", "*.h")]
+    headers = [name for tree in TREES for name in files(tree, "*.h")]
     return Extension(
         name,
         sources=sources,
-        depends=[*headers, "pytensor_ops/_native/abi.h", "setup.py"],
-        include_dirs=["cpu_src", "cpu_src/kernels", "cuda_src", "pytensor_ops/_native"],
+        depends=[*headers, "setup.py"],
+        include_dirs=["."],
         extra_compile_args=FLAGS + flags + EXTRA_FLAGS,
         extra_link_args=[*EXTRA_FLAGS],
         language="c++",
@@ -67,9 +68,10 @@ class BuildLibraries(build_ext):
     def run(self) -> None:
         super().run()
         # Beside the launchers that were built against them.
-        shipped = Path(self.get_ext_fullpath(CORE)).with_name("cuda_src")
+        shipped = Path(self.get_ext_fullpath(CORE)).with_name("include")
         shutil.rmtree(shipped, ignore_errors=True)
-        shutil.copytree("cuda_src", shipped, ignore=shutil.ignore_patterns("*.cpp", "host"))
+        for tree in ("common_src", "cuda_src"):
+            shutil.copytree(tree, shipped / tree, ignore=shutil.ignore_patterns("*.cpp", "host"))
 
     def has_openmp(self) -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -90,7 +92,7 @@ class BuildLibraries(build_ext):
         if source.endswith(".cu"):  # Neither setuptools nor the compiler takes that for C++.
             wrapper = Path(folder, f"{Path(source).name}.cpp")
             wrapper.parent.mkdir(parents=True, exist_ok=True)
-            wrapper.write_text(f'#include "{Path(source).name}"\n')
+            wrapper.write_text(f'#include "{source}"\n')
             source = str(wrapper)
         [target] = self.compiler.object_filenames([source], output_dir=folder)
         if self.force or not os.path.exists(target) or os.path.getmtime(target) < newest:
@@ -126,11 +128,17 @@ class BuildLibraries(build_ext):
 
 
 CORE_SOURCES = [
-    *files("cpu_src/core", "*.cpp"),
+    *files("common_src", "*.cpp"),
+    *files("cpu_src/runtime", "*.cpp"),
     *files("cuda_src", "*.cpp"),
     # A .cu file holds its own launchers, unless they are long enough for a .cpp file beside it.
     *(name for name in files("cuda_src", "*.cu") if not Path(name).with_suffix(".cpp").exists()),
-    *(f"cpu_src/kernels/common/{name}.cpp" for name in ("copy", "shape", "window")),
+    "cpu_src/simd/copy.cpp",
+]
+KERNEL_SOURCES = [
+    *(name for name in files("cpu_src", "*.cpp") if "/runtime/" not in name),
+    "common_src/shape.cpp",
+    "common_src/window.cpp",
 ]
 
 setup(
@@ -138,7 +146,7 @@ setup(
         # Launchers only fill in structs, and build faster with less optimisation.
         library(CORE, CORE_SOURCES, ["-O2"]),
         *(
-            library(f"pytensor_ops._native.kernels_{isa}", files("cpu_src/kernels", "*.cpp"), flags)
+            library(f"pytensor_ops._native.kernels_{isa}", KERNEL_SOURCES, flags)
             for isa, flags in ISA_FLAGS.items()
         ),
     ],

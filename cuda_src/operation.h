@@ -4,7 +4,7 @@
 #pragma once
 
 #ifdef __CUDACC_RTC__
-#include "device/window.cuh"
+#include "cuda_src/device/window.cuh"
 #else
-#include "host/window.h"
+#include "cuda_src/host/window.h"
 #endif

@@ -53,7 +53,7 @@ def using_isa(name):
 
 @contextmanager
 def forcing(cache=0, size=0, shared=False):
-    """The fields of Forced in core/processor.h."""
+    """The fields of Forced in cpu_src/runtime/processor.h."""
     library.core.po_force(cache, size, shared)
     try:
         yield

@@ -27,7 +27,7 @@ def wheel_from_sdist(source, build):
     # This build compiles little, so a missing header would not show in it.
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
-    for folder in ("cpu_src", "cuda_src"):
+    for folder in ("common_src", "cpu_src", "cuda_src"):
         assert {str(path.relative_to(source)) for path in (source / folder).rglob("*.*")} <= packed
     return wheel
 

@@ -1,7 +1,7 @@
 // Index arithmetic and sums across a block.
 #pragma once
 
-#include "device/kernel.h"
+#include "cuda_src/device/kernel.h"
 
 #define PO_DEVICE __device__ __forceinline__
 

@@ -11,11 +11,11 @@ using i64 = long;
 #else
 #include <math.h>
 
-#include "core/error.h"
+#include "common_src/error.h"
 #endif
 
 #define PO_KERNEL(file, function) \
-  static constexpr const char *kFile = #file ".cu", *kFunction = #function
+  static constexpr const char *kFile = "cuda_src/ops/" file, *kFunction = #function
 
 namespace po::cuda {
 

@@ -1,8 +1,8 @@
 // Walks from an output to its inputs, and back.
 #pragma once
 
-#include "device/common.cuh"
-#include "device/window.h"
+#include "cuda_src/device/common.cuh"
+#include "cuda_src/device/window.h"
 
 namespace po::cuda {
 

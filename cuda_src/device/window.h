@@ -1,7 +1,7 @@
 // A sliding window's geometry, as kernels take it.
 #pragma once
 
-#include "device/kernel.h"
+#include "cuda_src/device/kernel.h"
 
 namespace po::cuda {
 

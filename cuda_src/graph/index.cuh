@@ -4,7 +4,7 @@
 // NumPy's order. Atomics would change the rounding from run to run.
 #pragma once
 
-#include "device/common.cuh"
+#include "cuda_src/device/common.cuh"
 
 namespace po::cuda {
 

@@ -4,7 +4,7 @@
 // here and in this folder's other structs is a multiple of 8 bytes.
 #pragma once
 
-#include "device/common.cuh"
+#include "cuda_src/device/common.cuh"
 
 namespace po::cuda {
 

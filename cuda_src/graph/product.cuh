@@ -3,7 +3,7 @@
 // A block takes a 64x64 tile of a result through shared memory, and each thread 4x4 elements.
 #pragma once
 
-#include "device/common.cuh"
+#include "cuda_src/device/common.cuh"
 
 namespace po::cuda {
 

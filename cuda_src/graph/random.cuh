@@ -3,7 +3,7 @@
 // Element i of a draw takes that generator's block i, so threads share no state.
 #pragma once
 
-#include "device/common.cuh"
+#include "cuda_src/device/common.cuh"
 
 namespace po::cuda {
 

@@ -3,7 +3,7 @@
 // A long reduction with few outputs is split among blocks, which leave states for a second launch.
 #pragma once
 
-#include "graph/map.cuh"
+#include "cuda_src/graph/map.cuh"
 
 namespace po::cuda {
 

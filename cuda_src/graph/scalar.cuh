@@ -1,7 +1,7 @@
 // Scalar operations whose meaning in NumPy differs from C's.
 #pragma once
 
-#include "device/common.cuh"
+#include "cuda_src/device/common.cuh"
 
 namespace po::cuda {
 

@@ -1,8 +1,8 @@
-#include "host/driver.h"
+#include "cuda_src/host/driver.h"
 
 #include <dlfcn.h>
 
-#include "core/error.h"
+#include "common_src/error.h"
 
 namespace po::cuda {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <typeinfo>
 
-#include "device/kernel.h"
-#include "host/session.h"
+#include "cuda_src/device/kernel.h"
+#include "cuda_src/host/session.h"
 
 namespace po::cuda {
 

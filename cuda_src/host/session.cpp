@@ -1,11 +1,11 @@
-#include "host/session.h"
+#include "cuda_src/host/session.h"
 
 #include <cxxabi.h>
 
 #include <cstdlib>
 #include <cstring>
 
-#include "device/kernel.h"
+#include "cuda_src/device/kernel.h"
 
 namespace po::cuda {
 namespace {

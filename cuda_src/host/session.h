@@ -7,8 +7,8 @@
 #include <atomic>
 #include <vector>
 
-#include "common/operation.h"
-#include "host/driver.h"
+#include "cpu_src/operation.h"
+#include "cuda_src/host/driver.h"
 
 namespace po::cuda {
 

@@ -1,9 +1,9 @@
 // From a validated window to the form that kernels take.
 #pragma once
 
-#include "common/window.h"
-#include "device/window.h"
-#include "host/launch.h"
+#include "common_src/window.h"
+#include "cuda_src/device/window.h"
+#include "cuda_src/host/launch.h"
 
 namespace po::cuda {
 

@@ -7,6 +7,8 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
+# The headers and CUDA sources that are compiled at run time, laid out as in the repository.
+INCLUDE = FOLDER / "include"
 ISAS = ("avx512", "avx2", "baseline")
 
 
@@ -28,7 +30,7 @@ def _load_core() -> ctypes.CDLL:
     library.po_release_memory.restype = ctypes.c_int64
     library.po_set_pool_limit.argtypes = [ctypes.c_int64]
     library.po_use_kernels.argtypes = [ctypes.c_void_p]
-    # In the order of PythonFunctions in core/python.h.
+    # In the order of PythonFunctions in common_src/python.h.
     names = ["PyGILState_Check", "PyGILState_Ensure", "PyEval_SaveThread", "PyEval_RestoreThread"]
     names += ["PyGILState_Release", "PyErr_CheckSignals", "PyErr_Clear"]
     functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names]

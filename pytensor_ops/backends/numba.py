@@ -34,7 +34,7 @@ from pytensor_ops.ops.convolve import Convolve, is_quicker_inline
 
 llvmlite.binding.load_library_permanently(str(library.find("core")))
 
-_SOURCES = Path(__file__), Path(_numba_failures.__file__), library.FOLDER / "abi.h"
+_SOURCES = Path(__file__), Path(_numba_failures.__file__), library.INCLUDE / "common_src/abi.h"
 _SOURCE_HASH = sha256(b"".join(path.read_bytes() for path in _SOURCES))
 
 _INT = ir.IntType(64)

@@ -38,7 +38,7 @@ class Kernel:
     def __init__(
         self, headers: Sequence[str], code: str, function: str, arguments: str, parameter: str
     ) -> None:
-        self.headers, self.code = [f"graph/{name}.cuh" for name in headers], code
+        self.headers, self.code = [f"cuda_src/graph/{name}.cuh" for name in headers], code
         self.expression = f"po::cuda::{function}<{parameter}>"
         self.arguments = f"{arguments}<{parameter}>"
         self._handles: dict[int, ctypes.c_void_p] = {}

@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 import pytensor
 
-from pytensor_ops._native.library import FOLDER, core
+from pytensor_ops._native.library import INCLUDE, core
 from pytensor_ops.cuda import _nvrtc
 from pytensor_ops.cuda._nvrtc import Cubin
 
-SOURCES = FOLDER / "cuda_src"
 _DIGEST_BYTES = sha256().digest_size
 _logger = logging.getLogger("pytensor_ops")
 
@@ -48,10 +47,10 @@ def all_kernels() -> list[CudaKernel]:
 
 
 def included_files(name: str) -> dict[str, str]:
-    """The text of a file, and of what it includes from cuda_src."""
-    files = {name: (SOURCES / name).read_text()}
+    """The text of a file, and of what it includes, other than the launchers' headers."""
+    files = {name: (INCLUDE / name).read_text()}
     for header in re.findall(r'^#include "(.+)"', files[name], re.MULTILINE):
-        if (SOURCES / header).exists():
+        if (INCLUDE / header).exists():
             files |= included_files(header)
     return files
 

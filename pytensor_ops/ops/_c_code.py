@@ -8,12 +8,14 @@ from zlib import crc32
 import numpy as np
 
 from pytensor_ops._native.call import Kernel, Result, dtype_code
-from pytensor_ops._native.library import FOLDER
+from pytensor_ops._native.library import INCLUDE
 
 
 @cache
 def support_code() -> str:
-    return (FOLDER / "abi.h").read_text() + Path(__file__).with_name("_c_bridge.h").read_text()
+    return (INCLUDE / "common_src/abi.h").read_text() + Path(__file__).with_name(
+        "_c_bridge.h"
+    ).read_text()
 
 
 @cache

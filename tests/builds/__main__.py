@@ -74,7 +74,10 @@ def aarch64():
     """There is no Python for it here, so a program repeats calls that were recorded on the host."""
     folder, compiler = ROOT / "build" / "aarch64", "aarch64-linux-gnu-g++"
     folder.mkdir(parents=True, exist_ok=True)
-    sources = [*(ROOT / "cpu_src").rglob("*.cpp"), ROOT / "tests/builds/replay.cpp"]
+    sources = [
+        source for tree in ("common_src", "cpu_src") for source in (ROOT / tree).rglob("*.cpp")
+    ]
+    sources.append(ROOT / "tests/builds/replay.cpp")
     objects = [folder / f"{source.parent.name}-{source.stem}.o" for source in sources]
     flags = [
         "-std=c++17",
@@ -84,7 +87,7 @@ def aarch64():
         "-fno-math-errno",
         "-Wno-psabi",
     ]
-    flags += ["-Icpu_src", "-Icpu_src/kernels", "-Icuda_src", "-Ipytensor_ops/_native"]
+    flags += ["-I."]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda s, o: run(compiler, *flags, "-c", s, "-o", o), sources, objects))
     run(compiler, "-fopenmp", *objects, "-o", folder / "replay")

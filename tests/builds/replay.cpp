@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "core/kernel.h"
-#include "core/python.h"
-#include "host/session.h"
+#include "common_src/python.h"
+#include "cpu_src/runtime/kernel.h"
+#include "cuda_src/host/session.h"
 
 using po::i64;
 

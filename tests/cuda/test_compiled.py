@@ -4,12 +4,13 @@ import re
 
 import pytest
 
+from pytensor_ops._native.library import INCLUDE
 from pytensor_ops.cuda import _kernels
 
 # It says nothing about a card, whose minutes are better spent on other tests.
 pytestmark = [pytest.mark.cuda, pytest.mark.simulator]
 KERNELS = sorted(_kernels.all_kernels())
-THREADS = int(re.search(r"kThreads = (\d+)", (_kernels.SOURCES / "device/kernel.h").read_text())[1])
+THREADS = int(re.search(r"kThreads = (\d+)", (INCLUDE / "cuda_src/device/kernel.h").read_text())[1])
 
 
 def number_before(words, log):
@@ -22,7 +23,7 @@ def test_fits_a_block_without_spilling(kernel, architecture):
     log = _kernels.cubin(kernel, architecture).log
     assert f"sm_{architecture}" in log and "warning" not in log
     registers = -(-number_before("registers", log) // 8) * 8
-    blocks = 2 if kernel.file == "conv.cu" else 1
+    blocks = 2 if kernel.file == "cuda_src/ops/conv.cu" else 1
     assert blocks * THREADS * registers <= 64 << 10
     assert "smem" not in log or number_before("bytes smem", log) <= 48 << 10
     # A stack frame would be an array that missed the registers. CUDA's own sincos has one.
@@ -31,7 +32,7 @@ def test_fits_a_block_without_spilling(kernel, architecture):
 
 
 def test_every_source_file_has_kernels():
-    assert {k.file for k in KERNELS} == {path.name for path in _kernels.SOURCES.glob("*.cu")}
+    assert {INCLUDE / k.file for k in KERNELS} == set(INCLUDE.rglob("*.cu"))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytensor_ops._native.library import INCLUDE
 from pytensor_ops.cuda import _cublas, _cudnn, _driver, _kernels, _nvrtc
 from tests.cuda_sim.build import cxx, nvidia_headers
 from tests.processes import ROOT, python
@@ -29,7 +30,7 @@ template <class R, class... P> struct Plain<R(P...)> { using Type = plain<R>(pla
 
 
 def check(package, source):
-    folders = [*map(nvidia_headers, (package, "nvidia-cuda-runtime")), ROOT / "cuda_src"]
+    folders = [*map(nvidia_headers, (package, "nvidia-cuda-runtime")), ROOT]
     cxx(
         "-fsyntax-only", *(f"-I{folder}" for folder in folders), "-xc++", "-", source=PLAIN + source
     )
@@ -39,7 +40,7 @@ def check_driver(calls):
     check(
         "nvidia-cuda-runtime",
         f"""
-        #include "host/driver.h"
+        #include "cuda_src/host/driver.h"
         #include <cuda.h>
         #define CHECK(name, symbol, ...) \\
           SAME(plain<decltype(name)>, plain<int(__VA_ARGS__)>) \\
@@ -146,10 +147,12 @@ if sys.version_info >= (3, 12):  # The libraries are installed for one Python on
 def declarations():
     """The text that both compilers read, by file: the headers, and the top of each .cu file."""
     files = {
-        str(path.relative_to(_kernels.SOURCES)): path.read_text()
-        for path in _kernels.SOURCES.rglob("*.*")
-        if path.parent.name != "graph"  # Python packs those structs.
+        str(path.relative_to(INCLUDE)): path.read_text()
+        for path in (INCLUDE / "cuda_src").rglob("*.*")
+        if path.parent.name != "graph" and path.name != "layer.h"  # Python packs graph's structs.
     }
+    for name in list(files):
+        files |= _kernels.included_files(name)
     for name in [name for name in files if name.endswith(".cu")]:
         top, found, _ = files.pop(name).partition("#ifdef __CUDACC_RTC__")
         if found:
@@ -201,12 +204,9 @@ def test_each_field_has_the_same_place_for_both_compilers(tmp_path):
         for fact in (f"OFFSET(S{i}, {member})", f"sizeof(((S{i}*)0)->{member})")
     ]
     prints = "".join(f'printf("%zu ", {fact});\n' for fact in facts)
-    folders = [
-        f"-I{ROOT / f}" for f in ("cuda_src", "cpu_src", "cpu_src/kernels", "pytensor_ops/_native")
-    ]
     source = f"#include <cstdio>\n{start}int main() {{ {prints} }}"
     cxx(
-        *folders,
+        f"-I{ROOT}",
         "-DOFFSET=__builtin_offsetof",
         "-o",
         tmp_path / "host",

@@ -67,7 +67,7 @@ def run_with_fault(old, new, check):
         return text.replace(old, new)
 
     environment = build.environment(check)
-    faulty = build.kernels("lrn.cu", check, plant, "tiled<double")
+    faulty = build.kernels("cuda_src/ops/lrn.cu", check, plant, "tiled<double")
     environment["CUDA_SIM_KERNELS"] = f"{faulty}:{environment['CUDA_SIM_KERNELS']}"
     return python("-c", CHECK, **environment)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from pytensor_ops._native.library import INCLUDE
 from pytensor_ops.cuda import _kernels
 
 HERE = Path(__file__).parent
@@ -80,13 +81,13 @@ def kernel_flags(check, level):
 def for_generated_kernels(check):
     """The command with which the driver builds them, and where to."""
     flags, against = [*kernel_flags(check, "-O1"), "-fwrapv"], driver()
-    headers = [p.read_text() for p in sorted(_kernels.SOURCES.rglob("*.*h"))]
+    headers = [p.read_text() for p in sorted(INCLUDE.rglob("*.*h"))]
 
     def precompile(path):
         cxx(*flags, "-c", "-xc++-header", HERE / "cuda_language.h", "-o", path)
 
     folder = library("cuda_language.h.gch", [flags, headers, against], precompile).parent
-    command = [*CXX, *flags, "-shared", *(f"-I{f}" for f in (folder, HERE, _kernels.SOURCES))]
+    command = [*CXX, *flags, "-shared", *(f"-I{f}" for f in (folder, HERE, INCLUDE))]
     command += ["-include", "cuda_language.h", "-xc++", "-", "-xnone", str(against)]
     return {"CUDA_SIM_COMPILE": f"LD_PRELOAD= {shlex.join(command)}", "CUDA_SIM_BUILT": str(folder)}
 
@@ -102,10 +103,10 @@ def kernels(file, check=None, edit=None, only=""):
     flags, against = [*kernel_flags(check, "-O2"), "-shared"], driver()
 
     def build(path):
-        folders = [f"-I{HERE}", f"-I{_kernels.SOURCES}"]
+        folders = [f"-I{HERE}", f"-I{INCLUDE}"]
         cxx(*flags, *folders, "-o", path, "-xc++", "-", "-xnone", against, source=source)
 
-    return library(f"{file}.so", [source, files, flags, against], build)
+    return library(f"{Path(file).name}.so", [source, files, flags, against], build)
 
 
 def environment(check=None):

@@ -74,7 +74,7 @@ def _checked(fw: Framework, op: Any, shape: Shape, settings: Array, *rest: Array
 def _step(
     fw: Framework, op: optim.Step, shape: Shape, settings: Array, g: Array, *arrays: Array
 ) -> list[Array]:
-    """The arithmetic of cuda_src/shared/optim.h."""
+    """The arithmetic of common_src/ops/optim.h."""
     root, (parameter, *state) = fw.xp.sqrt, arrays
     rate, momentum, decay, epsilon = fw.cast(settings, g.dtype)
     _, fresh_momentum, fresh_decay, _ = fw.cast(1 - settings, g.dtype)

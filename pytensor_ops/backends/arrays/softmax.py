@@ -14,7 +14,7 @@ def _sum(op: Any, x: Array) -> Array:
 
 
 def _shifted_and_rest(fw: Framework, op: Any, x: Array) -> tuple[Array, Array]:
-    """x less its maximum, and the sum of exp of that less 1, as in cuda_src/shared/softmax.h."""
+    """x less its maximum, and the sum of exp of that less 1, as in common_src/ops/softmax.h."""
     shifted = x - fw.xp.amax(x, op.axis, keepdims=True) if x.shape[op.axis] else x
     is_maximum = shifted == 0
     # expm1 is 0 there, but has the derivative that the framework needs to differentiate this.

@@ -1,0 +1,84 @@
+// Horn-Schunck optical flow, for the CPU and the GPU alike.
+//
+// A step averages the flow (u, v), and then corrects it along the image's gradient (Ix, Iy):
+//
+//   t = (Ix * ubar + Iy * vbar + It) / denom,   u = ubar - Ix * t,   v = vbar - Iy * t.
+//
+// Both halves are symmetric, replicated edges included. So the flow's gradient (p, q) goes back
+// through the same step with It = 0. With s for that step's t, each one adds
+//
+//   dIt -= s,   dIx -= t * p + s * u,   dIy -= t * q + s * v.
+#pragma once
+
+#include "cuda_src/device/kernel.h"
+
+namespace po::flow {
+
+template <class V>
+struct Brightness {
+  V ix, iy, it, inverse;  // The last is 1 / denom.
+};
+
+template <class V>
+struct Corrected {
+  V u, v, t;
+};
+
+template <class V>
+inline Corrected<V> correct(const Brightness<V>& b, V u, V v) {
+  const V t = (b.ix * u + (b.iy * v + b.it)) * b.inverse;
+  return {u - b.ix * t, v - b.iy * t, t};
+}
+
+// Of three rows: the sums of left + 2 * centre + right above and below, and left + right between.
+template <class T, class V>
+inline V average(V above, V sides, V below) {
+  return (above + below + 2 * sides) * T(1.0 / 12);
+}
+
+inline i64 clamped(i64 i, i64 size) { return i < 0 ? 0 : i < size ? i : size - 1; }
+
+// The derivative from the neighbours that `at(offset)` gives.
+template <class T, class At>
+inline auto slope(const At& at) {
+  return (8 * (at(1) - at(-1)) - (at(2) - at(-2))) * T(1.0 / 12);
+}
+
+// The adjoint of `slope` with replicated edges, at element i of a line.
+template <class T>
+inline T slope_adjoint(const T* line, i64 pitch, i64 i, i64 size) {
+  if (i >= 2 && i + 2 < size) return -slope<T>([&](int o) { return line[(i + o) * pitch]; });
+  T sum = 0;
+  for (i64 j = clamped(i - 2, size); j <= clamped(i + 2, size); ++j) {
+    sum += line[j * pitch] * slope<T>([&](int o) { return T(clamped(j + o, size) == i); });
+  }
+  return sum;
+}
+
+// Visits the states before each of `steps` steps, last first, while storing only about twice the
+// root of that many: every `stride`th, and those between two of these.
+struct Reversal {
+  explicit Reversal(i64 steps) : steps(steps) {
+    while (stride * stride < steps) ++stride;
+    marks = (steps + stride - 1) / stride;
+  }
+  i64 slots() const { return marks + stride - 1; }
+
+  // Slot 0 holds the first state. advance(from, to) takes one step between two slots, and
+  // visit(step, slot) gets the state before that step.
+  template <class Advance, class Visit>
+  void run(const Advance& advance, const Visit& visit) const {
+    const auto slot = [&](i64 i) { return i % stride ? marks + i % stride - 1 : i / stride; };
+    for (i64 i = 1; i < steps; ++i) advance(slot(i - 1), slot(i));
+    for (i64 i = steps - 1; i >= 0; --i) {
+      if (i % stride == stride - 1 && i < steps - 1) {
+        for (i64 j = i - stride + 2; j <= i; ++j) advance(slot(j - 1), slot(j));
+      }
+      visit(i, slot(i));
+    }
+  }
+
+  i64 steps, stride = 1, marks;
+};
+
+}  // namespace po::flow

@@ -1,0 +1,119 @@
+// Softmax, cross-entropy and their gradients, for the CPU and the GPU alike.
+//
+// Each is a few passes over a row, the elements along the softmax's axis. A device supplies the
+// Row, whose values are scalars on the GPU and vectors on the CPU:
+//
+//   each(f), sum(f), max(f)        call f(at) for each place, and reduce what it returns
+//   first(at), second(at)          the two inputs: x or y, and dy or the targets
+//   write(at, v), written(at)      the output
+//   upstream(), write_loss(v)      the one value that a loss has for a row
+//   at_label(), if_label(at, v)    with labels: x there, and v there but 0 elsewhere
+//   exp(v), log(v)                 for v <= 0, and v >= 1
+#pragma once
+
+#include "cuda_src/device/kernel.h"
+
+namespace po::softmax {
+
+// In the order of _FORMULAS in ops/softmax.py.
+enum class Formula {
+  kSoftmax,
+  kLogSoftmax,
+  kSoftmaxGrad,
+  kLogSoftmaxGrad,
+  kLoss,
+  kLossGrad,
+  kLossGradTargets,
+  kSparseLoss,
+  kSparseLossGrad,
+  kSparseLossGradAndLoss
+};
+
+constexpr bool has_labels(Formula f) { return f >= Formula::kSparseLoss; }
+constexpr bool has_second(Formula f) { return f >= Formula::kSoftmaxGrad && !has_labels(f); }
+constexpr bool gives_loss(Formula f) { return f == Formula::kLoss || f == Formula::kSparseLoss; }
+
+// log(1 + x) for x >= 0. The second term puts back what rounding takes from the sum.
+template <class Row, class V>
+inline V log_of_one_plus(const Row& row, V x) {
+  const V sum = 1 + x;
+  return row.log(sum) + (x - (sum - 1)) / sum;
+}
+
+// dy - exp(y) * total. Near y = 0 the two terms may cancel, so there exp(y) - 1 is a series.
+template <class Row, class V>
+inline V less_share(const Row& row, V dy, V y, V total) {
+  using T = typename Row::Real;
+  constexpr T kNearZero = sizeof(T) == 4 ? -0.01 : -1e-5;
+  const V series = y + y * y * (T(0.5) + y * T(1.0 / 6));
+  return y > kNearZero ? (dy - total) - series * total : dy - row.exp(y) * total;
+}
+
+// Subtracting the maximum keeps exp in range. It also makes a row that has +inf, or only -inf, NaN.
+template <class Row>
+inline void compute(Formula formula, const Row& row) {
+  using V = typename Row::Value;
+  if (formula == Formula::kSoftmaxGrad) {
+    const V mean = row.sum([&](auto at) { return row.first(at) * row.second(at); });
+    return row.each([&](auto at) { row.write(at, row.first(at) * (row.second(at) - mean)); });
+  }
+  if (formula == Formula::kLogSoftmaxGrad) {
+    const V total = row.sum([&](auto at) { return row.second(at); });
+    return row.each(
+        [&](auto at) { row.write(at, less_share(row, row.second(at), row.first(at), total)); });
+  }
+  const V most = row.max([&](auto at) { return row.first(at); });
+  const auto shifted = [&](auto at) { return row.first(at) - most; };
+  const auto write_power = [&](auto at) {
+    const V power = row.exp(shifted(at));
+    row.write(at, power);
+    return power;
+  };
+  if (formula == Formula::kSoftmax) {
+    const V scale = 1 / row.sum(write_power);
+    return row.each([&](auto at) { row.write(at, row.written(at) * scale); });
+  }
+
+  // The powers sum to 1 + rest, where the 1 is a maximum's. Kept apart, a small rest keeps its
+  // digits, and those are all that a confident row's loss and gradient have.
+  const V other_maxima = row.sum([&](auto at) { return shifted(at) == 0 ? V{} + 1 : V{}; }) - 1;
+  const auto rest_of = [&](const auto& power) {
+    return other_maxima + row.sum([&](auto at) {
+      const auto is_maximum = shifted(at) == 0;
+      const V value = power(at);
+      return is_maximum ? V{} : value;
+    });
+  };
+  if (formula == Formula::kLogSoftmax || formula == Formula::kLossGradTargets ||
+      gives_loss(formula)) {
+    const V log_sum = log_of_one_plus(row, rest_of([&](auto at) { return row.exp(shifted(at)); }));
+    // A weight of zero hides a logit of -inf, but not a row of NaN.
+    const auto weighted_loss = [&](auto at, V weight) {
+      return weight * (weight == 0 ? log_sum : log_sum - shifted(at));
+    };
+    if (formula == Formula::kSparseLoss) return row.write_loss(log_sum - (row.at_label() - most));
+    if (formula == Formula::kLoss) {
+      return row.write_loss(row.sum([&](auto at) { return weighted_loss(at, row.second(at)); }));
+    }
+    if (formula == Formula::kLogSoftmax) {
+      return row.each([&](auto at) { row.write(at, shifted(at) - log_sum); });
+    }
+    const V upstream = row.upstream();
+    return row.each([&](auto at) { row.write(at, weighted_loss(at, upstream)); });
+  }
+
+  const bool with_loss = formula == Formula::kSparseLossGradAndLoss;
+  const V picked = with_loss ? row.at_label() - most : V{};
+  const V rest = rest_of(write_power), scale = 1 / (1 + rest), upstream = row.upstream();
+  if (with_loss) row.write_loss(log_of_one_plus(row, rest) - picked);
+  const auto write_gradient = [&](auto at, V target, V all_targets) {
+    row.write(at, ((row.written(at) * all_targets - target) - target * rest) * scale * upstream);
+  };
+  if (has_labels(formula)) {
+    return row.each([&](auto at) { write_gradient(at, row.if_label(at, V{} + 1), V{} + 1); });
+  }
+  const V all_targets = row.sum([&](auto at) { return row.second(at); });
+  row.each([&](auto at) { write_gradient(at, row.second(at), all_targets); });
+}
+
+}  // namespace po::softmax

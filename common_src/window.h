@@ -1,0 +1,69 @@
+// The geometry of a sliding window, shared by convolution and pooling.
+#pragma once
+
+#include <array>
+
+#include "common_src/arithmetic.h"
+#include "common_src/shape.h"
+
+namespace po {
+
+// Every window has three axes; a lower rank leaves the leading ones trivial.
+inline constexpr int kSpatialAxes = 3;
+
+// Output o reads the inputs o * stride + tap * dilation - before, for tap < kernel.
+struct WindowAxis {
+  i64 in = 1, out = 1, kernel = 1, stride = 1, dilation = 1, before = 0, after = 0;
+
+  i64 span() const { return dilation * (kernel - 1) + 1; }
+  i64 start(i64 o) const { return o * stride - before; }
+  // The inputs, padding included, from the first to the last that some outputs read.
+  Range inputs_of(Range outputs) const {
+    return {start(outputs.begin), start(outputs.end - 1) + span()};
+  }
+  // The outputs, existing or not, whose span overlaps some inputs.
+  Range outputs_of(Range inputs) const {
+    return steps_within(-before, stride, {inputs.begin - span() + 1, inputs.end});
+  }
+  // The taps of an output that fall on some inputs.
+  Range taps_within(i64 o, Range inputs) const {
+    return steps_within(start(o), dilation, inputs) & Range{0, kernel};
+  }
+};
+
+using Window = std::array<WindowAxis, kSpatialAxes>;
+
+inline i64 volume(const Window& window, i64 WindowAxis::* size) {
+  return checked_product(checked_product(window[0].*size, window[1].*size), window[2].*size);
+}
+
+// Reads the integers that WindowOp.integers writes in Python.
+class WindowOptions {
+ public:
+  explicit WindowOptions(const po_call& call);
+
+  const int rank;
+  const bool channels_last;
+  // The operation's own integers.
+  const i64* const extra;
+
+  int channel_axis() const { return channels_last ? rank + 1 : 1; }
+  int spatial_axis(int d) const { return d + (channels_last ? 1 : 2); }
+  Shape data_shape(i64 batch, i64 channels, const Window& window, i64 WindowAxis::* size) const;
+
+  // Validates the window over data of shape `x`. Unknown sizes give an unknown `out`.
+  Window slide(const Shape& x, const Shape& kernel, bool ceil_mode) const;
+  // The same for a transposed convolution, where `x` gives `out` and `in` is found.
+  Window slide_back(const Shape& x, const Shape& kernel) const;
+
+ private:
+  // The last two are Theano's. kHalf pads by half the span. kLenient is explicit, but a window
+  // that does not fit gives no output, or with `ceil_mode` one.
+  enum Padding { kExplicit, kSame, kFull, kHalf, kLenient };
+  WindowAxis read_axis(int d, const Shape& x, const Shape& kernel) const;
+
+  const i64 padding_;
+  const i64* const axes_;
+};
+
+}  // namespace po

@@ -1,0 +1,237 @@
+// Horn-Schunck optical flow and its gradient; shared/flow.h has the mathematics. Each step is one
+// launch, with a thread for each pixel.
+#include "common_src/ops/flow.h"
+#include "cuda_src/operation.h"
+
+namespace po::cuda {
+
+struct Frames {
+  i64 size;  // Of all the images.
+  Divisor<i64> height, width;
+};
+
+// `brightness` is four arrays, one after the other, in the order of flow::Brightness.
+template <class T>
+struct FlowBrightness {
+  PO_KERNEL("flow.cu", flow_brightness);
+  Frames frames;
+  const T *frame0, *frame1;
+  T* brightness;
+  T weight;  // alpha squared.
+};
+
+// A null `from` is the first flow, which is zero.
+template <class T>
+struct FlowStep {
+  PO_KERNEL("flow.cu", flow_step);
+  Frames frames;
+  const T* brightness;
+  const T* from[2];
+  T* to[2];
+  bool correct;  // False only to write the flow of no iterations.
+};
+
+template <class T>
+struct FlowStepBack {
+  PO_KERNEL("flow.cu", flow_step_back);
+  Frames frames;
+  const T* brightness;
+  const T* flow[2];  // Before the step.
+  const T* from[2];
+  T* to[2];
+  T* sums[3];  // Of -dIt, and unless they are null, of -dIx and -dIy.
+  bool last;
+};
+
+template <class T>
+struct FlowFrameGradient {
+  PO_KERNEL("flow.cu", flow_frame_gradient);
+  Frames frames;
+  const T* sums[3];
+  T* d_frame1;
+};
+
+}  // namespace po::cuda
+
+#ifdef __CUDACC_RTC__
+namespace po::cuda {
+
+struct Pixel {
+  i64 index, y, x, height, width;
+
+  // The index of a neighbour, with replicated edges.
+  PO_DEVICE i64 near(int dy, int dx) const {
+    return index + (flow::clamped(y + dy, height) - y) * width + flow::clamped(x + dx, width) - x;
+  }
+
+  template <class T>
+  PO_DEVICE T average(const T* array) const {
+    if (!array) return 0;
+    const auto sides = [&](int dy) { return array[near(dy, -1)] + array[near(dy, 1)]; };
+    const auto whole = [&](int dy) { return sides(dy) + 2 * array[near(dy, 0)]; };
+    return flow::average<T>(whole(-1), sides(0), whole(1));
+  }
+};
+
+template <class Body>
+PO_DEVICE void for_each_pixel(const Frames& frames, const Body& body) {
+  for_each_index(frames.size, [&](i64 index) {
+    i64 rest = index;
+    const i64 x = peel(rest, frames.width), y = peel(rest, frames.height);
+    body(index, Pixel{index, y, x, frames.height.value, frames.width.value});
+  });
+}
+
+template <class T>
+PO_DEVICE flow::Brightness<T> brightness_at(const T* b, i64 size) {
+  return {b[0], b[size], b[2 * size], b[3 * size]};
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    flow_brightness(const __grid_constant__ FlowBrightness<T> a) {
+  for_each_pixel(a.frames, [&](i64 i, const Pixel& pixel) {
+    const T ix = flow::slope<T>([&](int o) { return a.frame1[pixel.near(0, o)]; });
+    const T iy = flow::slope<T>([&](int o) { return a.frame1[pixel.near(o, 0)]; });
+    const i64 size = a.frames.size;
+    a.brightness[i] = ix, a.brightness[size + i] = iy;
+    a.brightness[2 * size + i] = a.frame1[i] - a.frame0[i];
+    a.brightness[3 * size + i] = 1 / (ix * ix + iy * iy + a.weight);
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) flow_step(const __grid_constant__ FlowStep<T> a) {
+  for_each_pixel(a.frames, [&](i64 i, const Pixel& pixel) {
+    const auto next = flow::correct(brightness_at(a.brightness + i, a.frames.size),
+                                    pixel.average(a.from[0]), pixel.average(a.from[1]));
+    a.to[0][i] = a.correct ? next.u : 0, a.to[1][i] = a.correct ? next.v : 0;
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    flow_step_back(const __grid_constant__ FlowStepBack<T> a) {
+  for_each_pixel(a.frames, [&](i64 i, const Pixel& pixel) {
+    const flow::Brightness<T> b = brightness_at(a.brightness + i, a.frames.size);
+    // No average follows the very last correction.
+    const auto given = [&](int k) { return a.last ? a.from[k][i] : pixel.average(a.from[k]); };
+    const auto back = flow::correct<T>({b.ix, b.iy, 0, b.inverse}, given(0), given(1));
+    a.to[0][i] = back.u, a.to[1][i] = back.v;
+    const auto add = [&](T* sum, T term) { sum[i] = a.last ? term : sum[i] + term; };
+    add(a.sums[0], back.t);
+    if (!a.sums[1]) return;
+    const auto then = flow::correct(b, pixel.average(a.flow[0]), pixel.average(a.flow[1]));
+    add(a.sums[1], then.t * back.u + back.t * then.u);
+    add(a.sums[2], then.t * back.v + back.t * then.v);
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    flow_frame_gradient(const __grid_constant__ FlowFrameGradient<T> a) {
+  for_each_pixel(a.frames, [&](i64 i, const Pixel& p) {
+    a.d_frame1[i] = -a.sums[0][i] - flow::slope_adjoint(a.sums[1] + i - p.x, 1, p.x, p.width) -
+                    flow::slope_adjoint(a.sums[2] + i - p.y * p.width, p.width, p.y, p.height);
+  });
+}
+
+}  // namespace po::cuda
+
+#else
+#include "common_src/python.h"
+
+namespace po::cuda {
+namespace {
+
+template <class T>
+class Solver {
+ public:
+  Solver(Session& session, const po_call& call) : session_(session), iterations_(call.integers[0]) {
+    const Shape shape = call.inputs[0];
+    frames_ = {shape.elements(), divisor<i64>(shape[shape.rank() - 2]),
+               divisor<i64>(shape[shape.rank() - 1])};
+    brightness_ = planes(4);
+    start(FlowBrightness<T>{frames_, session.input<T>(0), session.input<T>(1), brightness_,
+                            T(call.reals[0] * call.reals[0])});
+  }
+
+  void solve() {
+    const Pair result{session_.output<T>(0), session_.output<T>(1)};
+    if (iterations_ == 0) return advance({}, result, false);
+    const Pair spare = pair_at(planes(2), 0);
+    Pair from{};
+    for (i64 left = iterations_; left > 0; --left) {
+      const Pair to = left % 2 ? result : spare;
+      advance(from, to);
+      from = to;
+    }
+  }
+
+  void differentiate(bool both) {
+    T *const d_frame0 = session_.output<T>(0), *const d_frame1 =
+                                                   both ? session_.output<T>(1) : nullptr;
+    if (iterations_ == 0) return advance({}, {d_frame0, both ? d_frame1 : d_frame0}, false);
+    const Pair slopes = both ? pair_at(planes(2), 0) : Pair{};
+    T* const adjoints = planes(4);
+    const T* from[] = {session_.input<T>(2), session_.input<T>(3)};
+    const auto retreat = [&](i64 step, Pair flow) {
+      const Pair to = pair_at(adjoints, step % 2);
+      start(FlowStepBack<T>{frames_,
+                            brightness_,
+                            {flow.u, flow.v},
+                            {from[0], from[1]},
+                            {to.u, to.v},
+                            {d_frame0, slopes.u, slopes.v},
+                            step == iterations_ - 1});
+      from[0] = to.u, from[1] = to.v;
+    };
+    if (!both) {
+      // The flow is linear in frame0, so that gradient does not need it.
+      for (i64 step = iterations_ - 1; step >= 0; --step) retreat(step, {});
+      return;
+    }
+    const flow::Reversal reversal(iterations_);
+    T* const flows = planes(2 * (reversal.slots() - 1));
+    const auto flow = [&](i64 slot) { return slot ? pair_at(flows, slot - 1) : Pair{}; };
+    reversal.run([&](i64 before, i64 after) { advance(flow(before), flow(after)); },
+                 [&](i64 step, i64 slot) { retreat(step, flow(slot)); });
+    start(FlowFrameGradient<T>{frames_, {d_frame0, slopes.u, slopes.v}, d_frame1});
+  }
+
+ private:
+  struct Pair {
+    T *u, *v;
+  };
+
+  T* planes(i64 count) { return session_.workspace<T>(checked_product(count, frames_.size)); }
+  Pair pair_at(T* data, i64 index) const {
+    return {data + 2 * index * frames_.size, data + (2 * index + 1) * frames_.size};
+  }
+  template <class Kernel>
+  void start(const Kernel& kernel) {
+    check_interrupt();
+    launch(session_, blocks_for(frames_.size), kernel);
+  }
+  void advance(Pair from, Pair to, bool correct = true) {
+    start(FlowStep<T>{frames_, brightness_, {from.u, from.v}, {to.u, to.v}, correct});
+  }
+
+  Session& session_;
+  const i64 iterations_;
+  Frames frames_;
+  T* brightness_;
+};
+
+void run_flow(Session& session, const po_call& call) {
+  with_float_type(call.inputs[0], [&](auto zero) {
+    Solver<decltype(zero)> solver(session, call);
+    call.n_inputs > 2 ? solver.differentiate(call.n_outputs > 1) : solver.solve();
+  });
+}
+
+const Launcher launchers[] = {{"horn_schunck", run_flow}, {"horn_schunck_grad", run_flow}};
+
+}  // namespace
+}  // namespace po::cuda
+#endif
