@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find common_src cpu_src cuda_src pytensor_ops benchmarks tests -path '*/_native/include' \
   -prune -o \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
-BUILT_FROM := setup.py pyproject.toml $(filter-out benchmarks/% tests/%,$(NATIVE))
+BUILT_FROM := CMakeLists.txt setup.py pyproject.toml $(filter-out benchmarks/% tests/%,$(NATIVE))
 # Where the demo runs, cpu or cuda; the driver's CUDA, 12 or 13; the rehearsal's environment;
 # and the jobs of the GPU check.
 DEVICE ?= cpu
@@ -15,10 +15,12 @@ JOBS ?= tests sanitizer benchmark
 REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
-.PHONY: demo test sanitize stress portability notebooks pymc-notebook bench bench-drop-in
+.PHONY: build demo test sanitize stress portability notebooks pymc-notebook bench bench-drop-in
 .PHONY: bench-cliffs
 .PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
+
+build: $(VENV)/.built
 
 demo: $(VENV)/.built $(VENV)/.extra-demo $(if $(filter cuda,$(DEVICE)),$(VENV)/.cuda$(CUDA))
 	$(BIN)/python examples/attention_digits.py --device $(DEVICE) $(ARGS)
@@ -102,9 +104,16 @@ $(BIN)/pip:
 	  "pytensor_ops needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.built: $(BUILT_FROM) | $(BIN)/pip
-	@echo "Installing the package; compiling its kernels takes a few minutes."
-	$(BIN)/pip install --quiet --editable .
+# The build tools are kept in $(VENV), so that a rebuild does not fetch them again.
+$(VENV)/.tools: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); \
+	  print(*p["build-system"]["requires"], sep="\n")' \
+	  | $(BIN)/pip install --quiet --requirement /dev/stdin
+	@touch $@
+
+$(VENV)/.built: $(BUILT_FROM) $(VENV)/.tools
+	@echo "Building the package. The first time, that takes a minute or two."
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	@touch $@
 
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
