@@ -36,7 +36,6 @@ endfunction()
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cpu_src/*.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX "cpu_src/runtime/")
-list(APPEND kernel_sources common_src/shape.cpp common_src/window.cpp)
 foreach(isa IN LISTS PO_ISAS)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set(intrinsics <immintrin.h>)
@@ -53,6 +52,13 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   common_src/*.cpp cpu_src/runtime/*.cpp cuda_src/*.cpp
 )
 
+# Every operation's validation is compiled here, once: see common_src/operation.h.
+file(GLOB operations CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} common_src/ops/*.h)
+list(TRANSFORM operations REPLACE ".+" "#include \"\\0\"\n")
+string(JOIN "" includes ${operations})
+file(CONFIGURE OUTPUT validation.cpp CONTENT "#define PO_COMPILING_VALIDATION\n${includes}")
+list(APPEND core_sources ${PROJECT_BINARY_DIR}/validation.cpp)
+
 # The host's compiler reads a .cu file for its launchers, unless a .cpp file beside it has them.
 # The kernels themselves ship as source, so building needs no CUDA.
 file(GLOB_RECURSE cuda_files CONFIGURE_DEPENDS cuda_src/*.cu)
@@ -64,7 +70,7 @@ foreach(file IN LISTS cuda_files)
   endif()
 endforeach()
 
-add_native_library(core SOURCES ${core_sources} cpu_src/simd/copy.cpp FLAGS -O2)
+add_native_library(core SOURCES ${core_sources} FLAGS -O2)
 find_package(Threads REQUIRED)
 target_link_libraries(core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(PO_OPENMP)

@@ -1,4 +1,4 @@
-// The native library's C ABI. Every field is 8 bytes wide, which the ctypes and
+// The native library's C ABI. Every field is a multiple of 8 bytes wide, which the ctypes and
 // Numba bridges rely on when they build these structs.
 #ifndef PYTENSOR_OPS_ABI_H
 #define PYTENSOR_OPS_ABI_H
@@ -26,15 +26,35 @@ struct po_tensor {
   const int64_t* strides;  // In bytes. Outputs are C-contiguous and leave this null.
 };
 
+// One value of a named option. A sequence takes one of these for each value, or one if it is
+// empty. There are no pointers, so a bridge can embed the options as plain bytes.
+struct po_option {
+  char name[32];
+  int64_t kind;   // 'i', 'f' or 's', for the member below that is set.
+  int64_t count;  // The values that the option has in all.
+  union {
+    int64_t integer;
+    double real;
+    char text[32];
+  };
+};
+
 struct po_call {
-  const char* kernel;    // The name that the kernel registered under.
-  const char* function;  // The public function, for error messages.
-  const int64_t* integers;
-  const double* reals;
+  const char* operation;  // The name that its validation and its kernels are registered under.
+  const char* function;   // The public function, for error messages.
+  const po_option* options;
+  int64_t n_options;
   int64_t n_inputs;
   int64_t n_outputs;
   po_tensor* inputs;
   po_tensor* outputs;
+};
+
+// A GPU whose context is current, and the stream to queue work on.
+struct po_device {
+  int64_t index;
+  int64_t multiprocessors;
+  void* stream;  // Null is the legacy default stream.
 };
 
 // These return a po_status, and leave the reason in po_error_message.
@@ -45,13 +65,12 @@ PO_EXPORT int po_infer(const po_call* call);
 PO_EXPORT int po_run_cpu(const po_call* call);
 // The same on the GPU: uploads the inputs, launches the kernels and downloads the outputs.
 PO_EXPORT int po_run_cuda(const po_call* call);
-// Only launches, on the legacy default stream. The arrays are on the device, but for those
-// that say what shape an output has. `card` is current: see cuda_src/host/session.h.
-PO_EXPORT int po_launch_cuda(const po_call* call, int card);
-// These two validate and run, into outputs that the caller must give to po_free on success. An
-// output whose `data` is set to an input's keeps that, if the input is dense and of its shape.
-PO_EXPORT int po_allocate_and_run_cpu(const po_call* call);
-PO_EXPORT int po_allocate_and_run_cuda(const po_call* call);
+// Only launches. The arrays are on the device, except those whose values validation needs.
+PO_EXPORT int po_launch_cuda(const po_call* call, const po_device* device);
+// Validates, allocates the outputs, and calls `run`, which is po_run_cpu or po_run_cuda. On success
+// the caller must give the outputs to po_free. An output whose `data` is set to an input's keeps
+// that memory, if the input is dense and of its shape.
+PO_EXPORT int po_allocate_and_run(const po_call* call, int (*run)(const po_call*));
 
 PO_EXPORT void po_free(void* data);
 // The calling thread's last error.

@@ -12,11 +12,6 @@ std::string dtype_name(i64 dtype) {
 
 }  // namespace
 
-void Shape::append(i64 size) {
-  if (rank_ == kMostAxes) fail(PO_TYPE_ERROR, "at most ", kMostAxes, " axes are supported");
-  sizes_[rank_++] = size;
-}
-
 i64 Shape::product(int begin, int end) const {
   i64 result = 1;
   for (int d = begin; d < end; ++d) result = checked_product(result, sizes_[d]);

@@ -3,10 +3,17 @@
 
 #include <algorithm>
 
-#include "cpu_src/simd/copy.h"
+#include "common_src/error.h"
+
+// Applies a macro to every element type that arrays may have.
+#define PO_FOR_EACH_TYPE(F) \
+  F(float)                  \
+  F(double)                 \
+  F(int8_t) F(int16_t) F(int32_t) F(int64_t) F(uint8_t) F(uint16_t) F(uint32_t) F(uint64_t)
 
 namespace po {
 
+inline constexpr int kMostAxes = 64;  // NumPy's limit.
 inline constexpr i64 kUnknown = -1;
 
 inline bool known(i64 size) { return size >= 0; }
@@ -19,6 +26,18 @@ inline constexpr i64 kDtype = 256 * (std::is_floating_point_v<T> ? 'f'
                                      : std::is_signed_v<T>       ? 'i'
                                                                  : 'u') +
                               sizeof(T);
+template <>
+inline constexpr i64 kDtype<bool> = 256 * 'b' + 1;
+
+inline i64 item_size(const po_tensor& tensor) { return tensor.dtype % 256; }
+
+// Calls body(T{}) for a type with this size, for code that only moves elements.
+template <class Body>
+void with_item_of_size(i64 bytes, const Body& body) {
+  if (bytes == 8) return body(double{});
+  if (bytes == 4) return body(float{});
+  bytes == 2 ? body(std::uint16_t{}) : body(std::uint8_t{});
+}
 
 class Shape {
  public:
@@ -29,12 +48,15 @@ class Shape {
   Shape(std::initializer_list<i64> sizes) : Shape(sizes.begin(), sizes.size()) {}
   Shape(const po_tensor& tensor) : Shape(tensor.shape, tensor.ndim) {}
 
-  void append(i64 size);
+  void append(i64 size) {
+    if (rank_ == kMostAxes) fail(PO_TYPE_ERROR, "at most ", kMostAxes, " axes are supported");
+    sizes_[rank_++] = size;
+  }
   int rank() const { return rank_; }
   i64& operator[](int axis) { return sizes_[axis]; }
   i64 operator[](int axis) const { return sizes_[axis]; }
   // Of the sizes on the axes [begin, end), which must be known.
-  i64 product(int begin, int end) const;
+  PO_EXPORT i64 product(int begin, int end) const;
   i64 elements() const { return product(0, rank_); }
   // As Python prints it, with None for an unknown size.
   explicit operator std::string() const;

@@ -5,19 +5,21 @@ namespace {
 
 // Python holds the options to this too, so that sums of a few lengths cannot overflow.
 constexpr i64 kLongest = i64{1} << 50;
-constexpr int kHeader = 3, kPerAxis = 4;
 
 }  // namespace
 
-WindowOptions::WindowOptions(const po_call& call)
-    : rank(call.integers[0]),
-      channels_last(call.integers[1]),
-      extra(call.integers + kHeader + kPerAxis * rank),
-      padding_(call.integers[2]),
-      axes_(call.integers + kHeader) {}
+WindowParams::WindowParams(const Options& options)
+    : channels_last(options.flag("channels_last")),
+      padding_(options.choice<Padding>("padding_mode", kPaddingNames)),
+      stride_(options.values("stride")),
+      dilation_(options.values("dilation")),
+      before_(options.values("pad_before")),
+      after_(options.values("pad_after")) {
+  rank = stride_.size();
+}
 
-Shape WindowOptions::data_shape(i64 batch, i64 channels, const Window& window,
-                                i64 WindowAxis::* size) const {
+Shape WindowParams::data_shape(i64 batch, i64 channels, const Window& window,
+                               i64 WindowAxis::* size) const {
   Shape shape{batch};
   if (!channels_last) shape.append(channels);
   for (int d = kSpatialAxes - rank; d < kSpatialAxes; ++d) shape.append(window[d].*size);
@@ -25,9 +27,10 @@ Shape WindowOptions::data_shape(i64 batch, i64 channels, const Window& window,
   return shape;
 }
 
-WindowAxis WindowOptions::read_axis(int d, const Shape& x, const Shape& kernel) const {
-  const i64* given = axes_ + kPerAxis * d;
-  WindowAxis axis{x[spatial_axis(d)], kUnknown, kernel[d], given[0], given[1], given[2], given[3]};
+WindowAxis WindowParams::read_axis(int d, const Shape& x, const Shape& kernel) const {
+  WindowAxis axis{x[spatial_axis(d)], kUnknown, kernel[d]};
+  axis.stride = stride_.integer(d), axis.dilation = dilation_.integer(d);
+  axis.before = before_.integer(d), axis.after = after_.integer(d);
   require(axis.in != 0, "x must have no empty spatial axis, got shape ", x);
   require(axis.in <= kLongest, "x must have no spatial axis above 2**50, got shape ", x);
   require(axis.kernel != 0, "w must have no empty kernel axis, got a kernel of ", kernel);
@@ -41,7 +44,7 @@ WindowAxis WindowOptions::read_axis(int d, const Shape& x, const Shape& kernel) 
   return axis;
 }
 
-Window WindowOptions::slide(const Shape& x, const Shape& kernel, bool ceil_mode) const {
+Window WindowParams::slide(const Shape& x, const Shape& kernel, bool ceil_mode) const {
   Window window;
   for (int d = 0; d < rank; ++d) {
     WindowAxis& axis = window[kSpatialAxes - rank + d] = read_axis(d, x, kernel);
@@ -65,7 +68,7 @@ Window WindowOptions::slide(const Shape& x, const Shape& kernel, bool ceil_mode)
   return window;
 }
 
-Window WindowOptions::slide_back(const Shape& x, const Shape& kernel) const {
+Window WindowParams::slide_back(const Shape& x, const Shape& kernel) const {
   Window window;
   for (int d = 0; d < rank; ++d) {
     WindowAxis& axis = window[kSpatialAxes - rank + d] = read_axis(d, x, kernel);

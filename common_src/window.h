@@ -4,6 +4,7 @@
 #include <array>
 
 #include "common_src/arithmetic.h"
+#include "common_src/options.h"
 #include "common_src/shape.h"
 
 namespace po {
@@ -37,15 +38,13 @@ inline i64 volume(const Window& window, i64 WindowAxis::* size) {
   return checked_product(checked_product(window[0].*size, window[1].*size), window[2].*size);
 }
 
-// Reads the integers that WindowOp.integers writes in Python.
-class WindowOptions {
+// The options of WindowOp in ops/_window.py, which every sliding window has.
+class PO_EXPORT WindowParams {
  public:
-  explicit WindowOptions(const po_call& call);
+  explicit WindowParams(const Options& options);
 
-  const int rank;
-  const bool channels_last;
-  // The operation's own integers.
-  const i64* const extra;
+  int rank;
+  bool channels_last;
 
   int channel_axis() const { return channels_last ? rank + 1 : 1; }
   int spatial_axis(int d) const { return d + (channels_last ? 1 : 2); }
@@ -60,10 +59,20 @@ class WindowOptions {
   // The last two are Theano's. kHalf pads by half the span. kLenient is explicit, but a window
   // that does not fit gives no output, or with `ceil_mode` one.
   enum Padding { kExplicit, kSame, kFull, kHalf, kLenient };
+  static constexpr const char* kPaddingNames[] = {"explicit", "same", "full", "half", "lenient"};
+
   WindowAxis read_axis(int d, const Shape& x, const Shape& kernel) const;
 
-  const i64 padding_;
-  const i64* const axes_;
+  Padding padding_;
+  OptionValues stride_, dilation_, before_, after_;
 };
+
+// The option "kernel_size", of the operations whose window has no weights.
+inline Shape kernel_size(const Options& options) {
+  const OptionValues sizes = options.values("kernel_size");
+  Shape kernel;
+  for (int d = 0; d < sizes.size(); ++d) kernel.append(sizes.integer(d));
+  return kernel;
+}
 
 }  // namespace po

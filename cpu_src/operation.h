@@ -1,80 +1,46 @@
-// What an operation's source file needs to plug into the library.
+// What an operation's CPU kernels need.
 #pragma once
 
 #include <utility>
 #include <vector>
 
-#include "common_src/arithmetic.h"
-#include "common_src/shape.h"
-#include "cpu_src/runtime/kernel.h"
+#include "common_src/operation.h"
 #include "cpu_src/runtime/memory.h"
 #include "cpu_src/runtime/threads.h"
+#include "cpu_src/simd/copy.h"
 #include "cpu_src/simd/vector.h"
 
 namespace po {
 
-// A static one of these makes a kernel known to the Op whose `kernel` is `name`.
-// `run_cpu` is called only after `infer` has passed, and never for empty outputs.
-struct Registration : Kernel {
-  Registration(const char* name, void (*infer)(const po_call&), void (*run_cpu)(const po_call&));
+// A static one of these runs an operation on the CPU. `run` is called only for a validated call,
+// and never if all the outputs are empty.
+struct CpuKernel : Entry<void(const po_call&)> {
+  CpuKernel(const char* operation, void (*run)(const po_call&));
 };
-
-// Calls body(T{}) for the float type T of a tensor.
-template <class Body>
-void with_float_type(const po_tensor& tensor, const Body& body) {
-  if (tensor.dtype == kDtype<float>) return body(float{});
-  if (tensor.dtype == kDtype<double>) return body(double{});
-  fail(PO_TYPE_ERROR, "the data must be float32 or float64");
-}
 
 template <class T>
 T* output_data(const po_call& call, int index) {
   return static_cast<T*>(call.outputs[index].data);
 }
 
-// An input in C order: the input itself, or a copy if it has other strides.
+// The tensor's own data if that is in C order, and otherwise a copy, which `storage` then holds.
+const void* in_c_order(const po_tensor& tensor, Buffer<char>& storage);
+
+// An input in C order, for as long as this lives.
 template <class T>
 class Contiguous {
  public:
   Contiguous() = default;
-  explicit Contiguous(const po_tensor& tensor) { adopt(tensor); }
+  explicit Contiguous(const po_tensor& tensor) : data_(in_c_order(tensor, copy_)) {}
   // For an optional input; null if the call has none at that index.
-  Contiguous(const po_call& call, int index) {
-    if (index < call.n_inputs) adopt(call.inputs[index]);
-  }
+  Contiguous(const po_call& call, int index)
+      : data_(index < call.n_inputs ? in_c_order(call.inputs[index], copy_) : nullptr) {}
 
-  const T* get() const { return data_; }
+  const T* get() const { return static_cast<const T*>(data_); }
 
  private:
-  void adopt(const po_tensor& tensor) {
-    data_ = static_cast<const T*>(tensor.data);
-    CopyAxis axes[kMostAxes];
-    i64 elements = 1;
-    bool in_order = true;
-    for (int d = tensor.ndim - 1; d >= 0; --d) {
-      axes[d] = {tensor.shape[d], elements, tensor.strides[d] / i64{sizeof(T)}};
-      in_order &= axes[d].size == 1 || axes[d].from_stride == elements;
-      elements = checked_product(elements, tensor.shape[d]);
-    }
-    if (in_order || elements == 0) return;
-    copy_ = Buffer<T>(elements);
-    const int threads = threads_for(elements);
-    const CopyAxis* first =
-        std::find_if(axes, axes + tensor.ndim, [](auto a) { return a.size > 1; });
-    const i64 step = ceil_div(first->size, threads);
-    parallel_for(ceil_div(first->size, step), threads, [&](i64 task, int) {
-      const Range part = piece(task, step, first->size);
-      CopyAxis own[kMostAxes];
-      const int count = std::copy(first, std::as_const(axes) + tensor.ndim, own) - own;
-      own[0].size = part.size();
-      copy_strided(copy_.get() + part.begin * first->to_stride,
-                   data_ + part.begin * first->from_stride, own, count);
-    });
-    data_ = copy_.get();
-  }
-
-  const T* data_ = nullptr;
-  Buffer<T> copy_;
+  Buffer<char> copy_;
+  const void* data_ = nullptr;
 };
 
 // Calls body(offset, count) for each vector of a flat array, on as many threads as pay at

@@ -1,4 +1,4 @@
-// Horn-Schunck optical flow, for the CPU and the GPU alike.
+// Horn-Schunck optical flow.
 //
 // A step averages the flow (u, v), and then corrects it along the image's gradient (Ix, Iy):
 //
@@ -10,7 +10,7 @@
 //   dIt -= s,   dIx -= t * p + s * u,   dIy -= t * q + s * v.
 #pragma once
 
-#include "cuda_src/device/kernel.h"
+#include "common_src/base.h"
 
 namespace po::flow {
 
@@ -82,3 +82,33 @@ struct Reversal {
 };
 
 }  // namespace po::flow
+
+#ifndef __CUDACC_RTC__
+#include "common_src/operation.h"
+
+namespace po::flow {
+
+struct Params {
+  explicit Params(const Options& options)
+      : alpha(options.real("alpha")), iterations(options.integer("iterations")) {}
+
+  double alpha;
+  i64 iterations;
+};
+
+// Inputs: the frames, and for the gradient those of u and v. Every output is like a frame.
+inline void infer(const po_call& call) {
+  const po_tensor& frame = call.inputs[0];
+  require_type(frame, "frame0", frame.dtype, std::max<i64>(frame.ndim, 2));
+  Shape shape = frame;
+  for (int i = 1; i < call.n_inputs; ++i) {
+    shape = require_like(call.inputs[i], i == 1 ? "frame1" : kUpstream, frame.dtype, shape);
+  }
+  for (int i = 0; i < call.n_outputs; ++i) set_output(call, i, frame.dtype, shape);
+}
+
+PO_VALIDATION("horn_schunck", infer);
+PO_VALIDATION("horn_schunck_grad", infer);
+
+}  // namespace po::flow
+#endif

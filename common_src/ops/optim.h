@@ -1,11 +1,10 @@
-// The optimisers' arithmetic, which is torch.optim's, for the CPU and the GPU alike.
+// The optimisers' steps. The arithmetic is torch.optim's.
 #pragma once
 
-#include "cuda_src/device/kernel.h"
+#include "common_src/base.h"
 
 namespace po::optim {
 
-// In the order of _RULES in ops/optim.py.
 enum class Rule { kSgd, kNesterov, kAdagrad, kAdadelta, kRmsprop, kCentredRmsprop, kAdam };
 
 // A parameter has at most this many arrays of state.
@@ -81,3 +80,60 @@ inline V direction(Rule rule, int slots, const Coefficients<T>& c, V gradient, V
 }
 
 }  // namespace po::optim
+
+#ifndef __CUDACC_RTC__
+#include "common_src/operation.h"
+
+namespace po::optim {
+
+inline constexpr const char* kRuleNames[] = {"sgd",     "nesterov",        "adagrad", "adadelta",
+                                             "rmsprop", "centred rmsprop", "adam"};
+
+struct Params {
+  explicit Params(const po_call& call)
+      : rule(Options(call).choice<Rule>("rule", kRuleNames)),
+        slots(call.n_outputs - 1 - (rule == Rule::kAdam)) {}
+
+  Rule rule;
+  int slots;  // The arrays of state that are like the parameter.
+};
+
+inline void require_settings(const po_tensor& settings) {
+  require_like(settings, "the settings", kDtype<double>, {kSettings});
+}
+
+// Inputs: the settings, the first parameter's number, and then pairs of an array with a
+// parameter's shape and its gradient.
+inline void infer_check(const po_call& call) {
+  require_settings(call.inputs[0]);
+  require_type(call.inputs[1], "the parameter's number", kDtype<i64>, 0);
+  const i64* first = static_cast<const i64*>(call.inputs[1].data);
+  for (i64 i = 2; i + 1 < call.n_inputs; i += 2) {
+    const std::string name =
+        first ? "the gradient of params[" + to_text(*first + i / 2 - 1) + "]" : "a gradient";
+    require_like(call.inputs[i + 1], name.c_str(), call.inputs[i].dtype, call.inputs[i]);
+  }
+  set_output(call, 0, kDtype<double>, {kSettings});
+}
+
+// Inputs: the settings, the gradient, and then what the outputs replace: the parameter, its
+// slots, and Adam's count of steps.
+inline void infer_step(const po_call& call) {
+  require_settings(call.inputs[0]);
+  const po_tensor& parameter = call.inputs[2];
+  const int arrays = 1 + Params(call).slots;
+  Shape shape = require_like(call.inputs[1], "the gradient", parameter.dtype, parameter);
+  for (int i = 1; i < arrays; ++i) {
+    shape = require_like(call.inputs[2 + i], "the state", parameter.dtype, shape);
+  }
+  for (int i = 0; i < arrays; ++i) set_output(call, i, parameter.dtype, shape);
+  if (arrays == call.n_outputs) return;
+  require_type(call.inputs[2 + arrays], "the step", kDtype<i64>, 0);
+  set_output(call, arrays, kDtype<i64>, {});
+}
+
+PO_VALIDATION("check_gradients", infer_check);
+PO_VALIDATION("optimiser_step", infer_step);
+
+}  // namespace po::optim
+#endif

@@ -1,4 +1,4 @@
-// Softmax, cross-entropy and their gradients, for the CPU and the GPU alike.
+// Softmax, cross-entropy and their gradients.
 //
 // Each is a few passes over a row, the elements along the softmax's axis. A device supplies the
 // Row, whose values are scalars on the GPU and vectors on the CPU:
@@ -11,11 +11,10 @@
 //   exp(v), log(v)                 for v <= 0, and v >= 1
 #pragma once
 
-#include "cuda_src/device/kernel.h"
+#include "common_src/base.h"
 
 namespace po::softmax {
 
-// In the order of _FORMULAS in ops/softmax.py.
 enum class Formula {
   kSoftmax,
   kLogSoftmax,
@@ -117,3 +116,78 @@ inline void compute(Formula formula, const Row& row) {
 }
 
 }  // namespace po::softmax
+
+#ifndef __CUDACC_RTC__
+#include "common_src/operation.h"
+#include "common_src/strides.h"
+
+namespace po::softmax {
+
+inline constexpr const char* kFormulaNames[] = {"softmax",
+                                                "log softmax",
+                                                "softmax gradient",
+                                                "log softmax gradient",
+                                                "loss",
+                                                "loss gradient",
+                                                "loss gradient of targets",
+                                                "sparse loss",
+                                                "sparse loss gradient",
+                                                "sparse loss gradient and loss"};
+
+struct Params {
+  explicit Params(const Options& options)
+      : formula(options.choice<Formula>("formula", kFormulaNames)),
+        axis_from_end(options.integer("axis")) {}
+
+  int axis(const po_tensor& x) const { return x.ndim + axis_from_end; }
+  // The data as (outer, classes, inner).
+  ChannelView view(const po_tensor& x) const { return ChannelView::around(x, axis(x)); }
+
+  Formula formula;
+  i64 axis_from_end;
+};
+
+inline void require_labels(const po_tensor& labels, i64 classes) {
+  if (!labels.data || !known(classes)) return;
+  i64 row = 0;
+  for_each_row<i64>(labels, [&](const i64* first, i64 count, i64 stride) {
+    // Unsigned, so that one comparison finds negative labels too.
+    i64 i = 0;
+    while (i < count && std::uint64_t(first[i * stride]) < std::uint64_t(classes)) ++i;
+    if (i < count) {
+      fail(PO_VALUE_ERROR, "labels must be at least 0 and below the number of classes (", classes,
+           "), got ", first[i * stride], " in row ", row + i);
+    }
+    row += count;
+  });
+}
+
+// Inputs: x or y; then dy, the targets or the labels; then a loss's gradient.
+inline void infer(const po_call& call) {
+  const Params params(call);
+  const Formula formula = params.formula;
+  const po_tensor& x = call.inputs[0];
+  const bool of_loss = formula >= Formula::kLoss;
+  require_type(x, of_loss ? "logits" : "x", x.dtype, std::max(x.ndim, -params.axis_from_end));
+  const int axis = params.axis(x);
+  Shape shape = x, rows;
+  if (has_second(formula)) {
+    shape = require_like(call.inputs[1], of_loss ? "targets" : kUpstream, x.dtype, shape);
+  }
+  for (int d = 0; d < shape.rank(); ++d) {
+    if (d != axis) rows.append(shape[d]);
+  }
+  if (has_labels(formula)) {
+    rows = require_like(call.inputs[1], "labels", kDtype<i64>, rows);
+    require_labels(call.inputs[1], shape[axis]);
+  }
+  if (call.n_inputs > 2) rows = require_like(call.inputs[2], kUpstream, x.dtype, rows);
+  for (int d = 0; d < rows.rank(); ++d) shape[d + (d >= axis)] = rows[d];
+  set_output(call, 0, x.dtype, gives_loss(formula) ? rows : shape);
+  if (call.n_outputs > 1) set_output(call, 1, x.dtype, rows);
+}
+
+PO_VALIDATION("softmax", infer);
+
+}  // namespace po::softmax
+#endif

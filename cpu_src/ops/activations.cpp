@@ -1,25 +1,21 @@
 // ReLU, its gradient, and sine with cosine: one pass over flat arrays.
+#include "common_src/ops/activations.h"
+
 #include "cpu_src/operation.h"
 #include "cpu_src/simd/math.h"
 
-namespace po {
+namespace po::activations {
 namespace {
 
-// Inputs: x, or for a gradient y and dy. Every output is like x.
-void infer(const po_call& call) {
-  const po_tensor& x = call.inputs[0];
-  const Shape shape = call.n_inputs > 1 ? require_like(call.inputs[1], kUpstream, x.dtype, x) : x;
-  for (int i = 0; i < call.n_outputs; ++i) set_output(call, i, x.dtype, shape);
-}
-
-// The integer says whether values are capped at 6. NaN fails every comparison, and so passes.
+// With a second input, this is the gradient. NaN fails every comparison, and so passes.
 void rectify(const po_call& call) {
+  const RectifierParams params(call);
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const Contiguous<T> first(call, 0), second(call, 1);
     const T *const x = first.get(), *const dy = second.get();
     T* const result = output_data<T>(call, 0);
-    const Vec<T> cap = splat(call.integers[0] ? 6 : std::numeric_limits<T>::quiet_NaN());
+    const Vec<T> cap = splat(params.capped ? 6 : std::numeric_limits<T>::quiet_NaN());
     map_vectors<T>(Shape(call.inputs[0]).elements(), 0.5, [=](i64 i, auto count) {
       const Vec<T> value = load(x + i, count);
       const Vec<T> below = dy ? load(dy + i, count) : value, above = dy ? Vec<T>{} : cap;
@@ -42,8 +38,7 @@ void sincos(const po_call& call) {
   });
 }
 
-const Registration kernels[] = {
-    {"relu", infer, rectify}, {"relu_grad", infer, rectify}, {"sincos", infer, sincos}};
+const CpuKernel kernels[] = {{"relu", rectify}, {"relu_grad", rectify}, {"sincos", sincos}};
 
 }  // namespace
-}  // namespace po
+}  // namespace po::activations

@@ -1,8 +1,10 @@
 // The sum over all but the channel axis, which is a bias's gradient.
+#include "common_src/ops/channel_sum.h"
+
 #include "cpu_src/operation.h"
 #include "cpu_src/simd/vector.h"
 
-namespace po {
+namespace po::channel_sum {
 namespace {
 
 // Adds the sum of each channel over some of the outer axis to `sums`. Short stretches are
@@ -38,7 +40,7 @@ void run_channel_sum(const po_call& call) {
   constexpr i64 kMostParts = 64;
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
-    const ChannelView view(call.inputs[0], call.integers[0]);
+    const ChannelView view(call.inputs[0], Params(call).channels_last);
     const Contiguous<T> data(call.inputs[0]);
     const i64 step = std::max<i64>(ceil_div(view.outer, kMostParts), 1);
     const i64 parts = ceil_div(view.outer, step), pitch = round_up(view.channels, 8);
@@ -55,13 +57,7 @@ void run_channel_sum(const po_call& call) {
   });
 }
 
-void infer(const po_call& call) {
-  const po_tensor& data = call.inputs[0];
-  require_type(data, kUpstream, data.dtype, std::max<i64>(data.ndim, 2));
-  set_output(call, 0, data.dtype, {data.shape[call.integers[0] ? data.ndim - 1 : 1]});
-}
-
-const Registration channel_sum("channel_sum", infer, run_channel_sum);
+const CpuKernel kernel("channel_sum", run_channel_sum);
 
 }  // namespace
-}  // namespace po
+}  // namespace po::channel_sum

@@ -1,7 +1,7 @@
 // PyTensor's convolve1d and convolve2d, with any broadcasting and a sum over leading axes.
+#include "common_src/ops/convolve/plan.h"
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/conv/algorithm.h"
-#include "cpu_src/ops/convolve/plan.h"
 #include "cpu_src/ops/convolve/rows.h"
 
 namespace po::convolve {
@@ -15,52 +15,14 @@ constexpr double kMostRowProducts = 1 << 15;
 constexpr double kMostPairedProducts = 1 << 19;
 constexpr i64 kMostPairedTaps = 1 << 12;
 
-double few_products(const po_call& call) {
-  const Options options(call);
-  if (options.rank > 1) return kMostScalarProducts;
-  const i64 n = call.inputs[0].shape[options.leading], k = call.inputs[1].shape[options.leading];
+double few_products(const po_call& call, const Params& params) {
+  if (params.rank > 1) return kMostScalarProducts;
+  const i64 n = call.inputs[0].shape[params.leading], k = call.inputs[1].shape[params.leading];
   const bool full = *static_cast<const bool*>(call.inputs[2].data);
-  const bool paired = std::all_of(options.roles, options.roles + options.leading,
-                                  [](i64 role) { return role == kShared; });
+  const bool paired = std::all_of(params.roles, params.roles + params.leading,
+                                  [](Role role) { return role == kShared; });
   const bool is_short = std::min(n, k) <= (full ? std::max(n, k) / 16 : kMostPairedTaps);
   return paired && is_short ? kMostPairedProducts : kMostRowProducts;
-}
-
-void infer(const po_call& call) {
-  const Options options(call);
-  const po_tensor &a = call.inputs[0], &b = call.inputs[1], &mode = call.inputs[2];
-  require_type(a, "in1", a.dtype, std::max<i64>(a.ndim, options.rank));
-  require_type(b, "in2", a.dtype, a.ndim);
-  require_type(mode, "the mode", 256 * 'b' + 1, 0);
-  Shape result;
-  for (int d = 0; d < options.leading; ++d) {
-    const i64 role = options.roles[d], n = a.shape[d], k = b.shape[d];
-    if (!(role == kOfFirst ? may_equal(k, 1) : may_equal(n, role == kOfSecond ? 1 : k))) {
-      fail(PO_VALUE_ERROR, "in1 and in2 must agree on axis ", d,
-           " unless it has a static size of 1, got shapes ", Shape(a), " and ", Shape(b));
-    }
-    result.append(role == kSummed     ? 1
-                  : role == kOfFirst  ? n
-                  : role == kOfSecond ? k
-                                      : merged(n, k));
-  }
-  const bool full = mode.data && *static_cast<const bool*>(mode.data);
-  bool longer = false, shorter = false;
-  for (int d = options.leading; d < a.ndim; ++d) {
-    const i64 n = a.shape[d], k = b.shape[d];
-    if (n == 0 || k == 0) {
-      fail(PO_VALUE_ERROR, "in1 and in2 must not be empty, got shapes ", Shape(a), " and ",
-           Shape(b));
-    }
-    const bool certain = known(n) && known(k) && mode.data;
-    result.append(!certain ? kUnknown : full ? n + k - 1 : std::abs(n - k) + 1);
-    longer |= certain && n > k, shorter |= certain && n < k;
-  }
-  if (!full && longer && shorter) {
-    fail(PO_VALUE_ERROR, "in 'valid' mode, one of in1 and in2 must be at least as large as the ",
-         "other in every dimension, got shapes ", Shape(a), " and ", Shape(b));
-  }
-  set_output(call, 0, a.dtype, result);
 }
 
 template <class T>
@@ -88,17 +50,18 @@ void as_layer(const Plan& plan, const T* image, const T* filter, T* result) {
   const auto attempt = [&] {
     const auto direction = plan.for_weights ? conv::Direction::kWeight : conv::Direction::kForward;
     const conv::Method used = conv::compute<T>(problem, direction, image, filter, nullptr, result);
-    return used < conv::Method::kPolyphase || all_finite(result, plan.result_size());
+    return conv::sums_plain_products(used) || all_finite(result, plan.result_size());
   };
   // A transform spreads a NaN, which the original may have kept in its window.
-  if (!attempt()) problem.method = conv::Method::kPlain, attempt();
+  if (!attempt()) problem.method = conv::Method::kDirect, attempt();
 }
 
 template <class T>
 void run(const po_call& call) {
-  const bool is_signal = Options(call).rank == 1;
-  const double few = few_products(call);
-  const Plan plan(call, few);
+  const Params params(call);
+  const bool is_signal = params.rank == 1;
+  const double few = few_products(call, params);
+  const Plan plan(call, params, few);
   const Sizes& s = plan.sizes;
   const Contiguous<T> image(plan.image()), filter(plan.filter());
   CopyAxis axes[kMostAxes];
@@ -120,7 +83,7 @@ void run(const po_call& call) {
   if (result != output) copy_strided(output, result, axes, call.outputs[0].ndim);
 }
 
-const Registration kernel("convolve", infer, [](const po_call& call) {
+const CpuKernel kernel("convolve", [](const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) { run<decltype(zero)>(call); });
 });
 

@@ -1,4 +1,4 @@
-// Horn-Schunck optical flow and its gradient; shared/flow.h has the mathematics.
+// Horn-Schunck optical flow and its gradient; common_src/ops/flow.h has the mathematics.
 //
 // A step does little arithmetic, so a task takes a tile through a round of several steps in the
 // cache. It treats the tile as an image of its own. The error that this makes at the tile's edge
@@ -17,17 +17,6 @@ namespace {
 constexpr i64 kDepth = 8;
 // What a task works on should fit in L2.
 constexpr double kTileBytes = 640 << 10;
-
-// Inputs: the frames, and for the gradient those of u and v. Every output is like a frame.
-void infer(const po_call& call) {
-  const po_tensor& frame = call.inputs[0];
-  require_type(frame, "frame0", frame.dtype, std::max<i64>(frame.ndim, 2));
-  Shape shape = frame;
-  for (int i = 1; i < call.n_inputs; ++i) {
-    shape = require_like(call.inputs[i], i == 1 ? "frame1" : kUpstream, frame.dtype, shape);
-  }
-  for (int i = 0; i < call.n_outputs; ++i) set_output(call, i, frame.dtype, shape);
-}
 
 template <class T>
 struct Pair {
@@ -140,7 +129,7 @@ template <class T>
 class Solver {
  public:
   Solver(const po_call& call, int planes)
-      : iterations_(call.integers[0]),
+      : iterations_(Params(call).iterations),
         whole_(extent_of(call.inputs[0])),
         size_(whole_[0] * whole_[2] * whole_[3]),
         threads_(threads_for(1.0 * size_ * std::clamp<i64>(iterations_, 2, kDepth))),
@@ -232,7 +221,8 @@ class Solver {
   void measure_brightness(const po_call& call) {
     const Contiguous<T> frame0(call, 0), frame1(call, 1);
     const i64 height = whole_[2], width = whole_[3];
-    const T weight = call.reals[0] * call.reals[0];
+    const double alpha = Params(call).alpha;
+    const T weight = alpha * alpha;
     for_each_row([&](i64 row, i64 y) {
       const T *const earlier = frame0.get() + row, *const later = frame1.get() + row;
       T* const to = brightness_.get() + row;
@@ -343,8 +333,7 @@ void run_gradient(const po_call& call) {
   });
 }
 
-const Registration kernels[] = {{"horn_schunck", infer, run_flow},
-                                {"horn_schunck_grad", infer, run_gradient}};
+const CpuKernel kernels[] = {{"horn_schunck", run_flow}, {"horn_schunck_grad", run_gradient}};
 
 }  // namespace
 }  // namespace po::flow

@@ -1,54 +1,18 @@
 // im2col and its adjoint. The columns are (planes, taps, *outputs), so each tap of a plane is a
 // shifted and strided copy of that plane, made a row at a time.
-#include "common_src/window.h"
+#include "common_src/ops/im2col.h"
+
 #include "cpu_src/operation.h"
 #include "cpu_src/runtime/tiling.h"
 #include "cpu_src/simd/vector.h"
 
-namespace po {
+namespace po::columns {
 namespace {
 
 // A task's part of the image, which stays in L1 while the taps go by.
 constexpr double kTileBytes = 16 << 10;
 // Rows shorter than this go by a table, if it is small enough for the cache.
 constexpr i64 kShortRow = 12, kMostEntries = 1 << 14;
-
-// The integers after the window's are the kernel's shape.
-Window window_of(const po_call& call, const Shape& x) {
-  const WindowOptions options(call);
-  return options.slide(x, Shape(options.extra, options.rank), false);
-}
-
-Shape columns_of(const Shape& x, const Window& window) {
-  const auto has_size = [](const WindowAxis& axis) { return known(axis.out); };
-  const bool sized = std::all_of(window.begin(), window.end(), has_size);
-  return {x[0], known(x[1]) ? checked_product(x[1], volume(window, &WindowAxis::kernel)) : kUnknown,
-          sized ? volume(window, &WindowAxis::out) : kUnknown};
-}
-
-void infer_im2col(const po_call& call) {
-  const po_tensor& x = call.inputs[0];
-  require_type(x, "x", x.dtype, WindowOptions(call).rank + 2);
-  set_output(call, 0, x.dtype, columns_of(x, window_of(call, x)));
-}
-
-// Inputs: the columns, and the image's shape, in which the channels may be unknown.
-void infer_col2im(const po_call& call) {
-  const po_tensor& columns = call.inputs[0];
-  const char* name = std::strcmp(call.function, "col2im") == 0 ? "cols" : kUpstream;
-  require_type(columns, name, columns.dtype, 3);
-  Shape x = read_shape(call.inputs[1], WindowOptions(call).rank + 2);
-  x[0] = columns.shape[0];
-  const Window window = window_of(call, x);
-  const i64 rows = columns.shape[1], taps = volume(window, &WindowAxis::kernel);
-  if (known(rows) && !known(x[1])) {
-    require(rows % taps == 0, name, " must have a multiple of the kernel's ", taps,
-            " taps on axis 1, got shape ", Shape(columns));
-    x[1] = rows / taps;
-  }
-  require_shape(columns, name, columns_of(x, window));
-  set_output(call, 0, columns.dtype, x);
-}
 
 // Calls body(plane, ranges) for tiles of every plane, whose axes have the given `size`.
 template <class Body>
@@ -131,7 +95,7 @@ void by_table(const Shape& shape, const Window& window, const T* from, T* to) {
 
 template <class T>
 void im2col(const po_call& call) {
-  const Window window = window_of(call, call.inputs[0]);
+  const Window window = Params(call).window(call.inputs[0]);
   const Contiguous<T> image(call, 0);
   if (has_small_planes(window)) {
     return by_table<true>(call.inputs[0], window, image.get(), output_data<T>(call, 0));
@@ -172,7 +136,7 @@ void im2col(const po_call& call) {
 // Each element sums its taps in their order, however the image is tiled.
 template <class T>
 void col2im(const po_call& call) {
-  const Window window = window_of(call, call.outputs[0]);
+  const Window window = Params(call).window(call.outputs[0]);
   const Contiguous<T> columns(call, 0);
   if (has_small_planes(window)) {
     return by_table<false>(call.outputs[0], window, columns.get(), output_data<T>(call, 0));
@@ -213,16 +177,16 @@ void col2im(const po_call& call) {
       });
 }
 
-const Registration kernels[] = {
-    {"im2col", infer_im2col,
+const CpuKernel kernels[] = {
+    {"im2col",
      [](auto& call) {
        with_float_type(call.inputs[0], [&](auto zero) { im2col<decltype(zero)>(call); });
      }},
-    {"col2im", infer_col2im,
+    {"col2im",
      [](auto& call) {
        with_float_type(call.inputs[0], [&](auto zero) { col2im<decltype(zero)>(call); });
      }},
 };
 
 }  // namespace
-}  // namespace po
+}  // namespace po::columns

@@ -5,10 +5,12 @@
 // loses small values next to large ones. The gradient recomputes s, and keeps one window's
 // worth of rows in a ring. Where `inner` is too short for a vector (channels last), several
 // samples are first transposed into the columns of one block.
+#include "common_src/ops/lrn.h"
+
 #include "cpu_src/operation.h"
 #include "cpu_src/simd/math.h"
 
-namespace po {
+namespace po::lrn {
 namespace {
 
 // A row of a block: long enough to prefetch, short enough that a window stays in cache.
@@ -17,18 +19,6 @@ constexpr i64 kRowBytes = 4096;
 constexpr i64 kTransposedBytes = 16 << 10;
 constexpr i64 kPrefetchBytes = 2048;
 constexpr double kCyclesPerVector = 25;
-
-// Channel c sums the channels from c - below to c + above.
-struct ChannelWindow : ChannelView {
-  explicit ChannelWindow(const po_call& call)
-      : ChannelView(call.inputs[0], call.integers[0]),
-        below(std::min(call.integers[1], channels - 1)),
-        above(std::min(call.integers[2], channels - 1)) {}
-  Range summed_by(i64 c) const { return Range{c - below, c + above + 1} & Range{0, channels}; }
-  Range summing(i64 c) const { return Range{c - above, c + below + 1} & Range{0, channels}; }
-
-  i64 below, above;
-};
 
 // `width` columns of every channel, `pitch` apart in each array.
 template <class T>
@@ -86,11 +76,8 @@ void for_each_block(const po_call& call, const ChannelWindow& window, i64 scratc
 
 template <class T>
 struct Normaliser {
-  explicit Normaliser(const po_call& call)
-      : gain(call.reals[0]),
-        beta(call.reals[1]),
-        k(call.reals[2]),
-        power(-call.reals[1], call.reals[2]) {}
+  explicit Normaliser(const Params& params)
+      : gain(params.gain), beta(params.beta), k(params.k), power(-params.beta, params.k) {}
 
   // s**-beta and 1 / s for a strip of columns.
   template <int N, class Count>
@@ -197,37 +184,26 @@ void sum_windows(const ChannelWindow window, const Block<T> block) {
   }
 }
 
-// Inputs: x, and for the gradient dy.
-void infer(const po_call& call) {
-  const po_tensor& x = call.inputs[0];
-  Shape shape = x;
-  if (call.n_inputs > 1) {
-    require_type(call.inputs[1], "the output's gradient", x.dtype, x.ndim);
-    shape = require_shape(call.inputs[1], "the output's gradient", shape);
-  }
-  set_output(call, 0, x.dtype, shape);
-}
-
-const Registration lrn("lrn", infer, [](const po_call& call) {
+const CpuKernel forward("lrn", [](const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const ChannelWindow window(call);
-    const Normaliser<T> normaliser(call);
+    const Normaliser<T> normaliser{Params(call)};
     for_each_block<T>(call, window, 0, [&](auto block) { normalise(window, normaliser, block); });
   });
 });
 
-const Registration lrn_grad("lrn_grad", infer, [](const po_call& call) {
+const CpuKernel gradient("lrn_grad", [](const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const ChannelWindow window(call);
-    const Normaliser<T> normaliser(call);
+    const Normaliser<T> normaliser{Params(call)};
     for_each_block<T>(call, window, ring_rows(window),
                       [&](auto block) { normalise_grad(window, normaliser, block); });
   });
 });
 
-const Registration window_sum("channel_window_sum", infer, [](const po_call& call) {
+const CpuKernel window_sum("channel_window_sum", [](const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     const ChannelWindow window(call);
     for_each_block<decltype(zero)>(call, window, 0,
@@ -236,4 +212,4 @@ const Registration window_sum("channel_window_sum", infer, [](const po_call& cal
 });
 
 }  // namespace
-}  // namespace po
+}  // namespace po::lrn

@@ -1,4 +1,4 @@
-// Products of matrices, or of stacks of them, with any strides: validation, and the choice of form.
+// Products of matrices, or of stacks of them, with any strides: the choice of form.
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/matmul/dots.h"
 #include "cpu_src/ops/matmul/gemm.h"
@@ -8,28 +8,6 @@ namespace {
 
 // Up to this many rows or columns, a product mostly waits for its other, larger operand.
 constexpr i64 kMostThin = 12;
-
-// Integers: for each leading axis, whether the first operand has it, and whether the second has.
-bool has_axis(const po_call& call, int operand, int d) { return call.integers[2 * d + operand]; }
-
-void infer(const po_call& call) {
-  const po_tensor &a = call.inputs[0], &b = call.inputs[1];
-  const int leading = std::max<int>(a.ndim - 2, 0);
-  require_type(a, "the first matrix", a.dtype, leading + 2);
-  require_type(b, "the second matrix", a.dtype, leading + 2);
-  bool aligned = may_equal(a.shape[leading + 1], b.shape[leading]);
-  Shape result;
-  for (int d = 0; d < leading; ++d) {
-    const i64 size = merged(has_axis(call, 0, d) ? a.shape[d] : kUnknown,
-                            has_axis(call, 1, d) ? b.shape[d] : kUnknown);
-    aligned &= may_equal(a.shape[d], has_axis(call, 0, d) ? size : 1) &&
-               may_equal(b.shape[d], has_axis(call, 1, d) ? size : 1);
-    result.append(size);
-  }
-  if (!aligned) fail(PO_VALUE_ERROR, "shapes ", Shape(a), " and ", Shape(b), " are not aligned");
-  result.append(a.shape[leading]), result.append(b.shape[leading + 1]);
-  set_output(call, 0, a.dtype, result);
-}
 
 // The transposed product, which gives the same C.
 template <class T>
@@ -120,7 +98,7 @@ void run(const po_call& call) {
   multiply_stacks(g, axes, count);
 }
 
-const Registration kernel("matmul", infer, [](const po_call& call) {
+const CpuKernel kernel("matmul", [](const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) { run<decltype(zero)>(call); });
 });
 

@@ -1,4 +1,4 @@
-// Softmax and cross-entropy: validation, and how rows are divided among vectors and threads.
+// Softmax and cross-entropy: how rows are divided among vectors and threads.
 //
 // The data is (outer, classes, inner). A long row fills vectors by itself. Otherwise each lane
 // takes a row of its own. Many classes that lie far apart are first copied into a tile in
@@ -20,16 +20,12 @@ constexpr i64 kFewClasses = 8, kNearBytes = 256, kSmallBytes = 8 << 10;
 // A label in a vector is a float, which counts exactly up to this.
 constexpr i64 kMostClassesAcross = 1 << 24;
 
-Formula formula_of(const po_call& call) { return static_cast<Formula>(call.integers[0]); }
-// The Op counts it from the end.
-int axis_of(const po_call& call) { return call.inputs[0].ndim + call.integers[1]; }
-
 template <class T>
 class Pass {
  public:
-  explicit Pass(const po_call& call)
-      : formula_(formula_of(call)),
-        view_(ChannelView::around(call.inputs[0], axis_of(call))),
+  Pass(const po_call& call, const Params& params)
+      : formula_(params.formula),
+        view_(params.view(call.inputs[0])),
         first_(call, 0),
         second_(call, has_second(formula_) ? 1 : call.n_inputs),
         upstream_(call, 2),
@@ -162,45 +158,9 @@ class Pass {
   T *const result_, *const loss_;
 };
 
-void require_labels(const po_tensor& tensor, i64 classes) {
-  if (!tensor.data || !known(classes)) return;
-  const Contiguous<i64> labels(tensor);
-  const i64 *const begin = labels.get(), *const end = begin + Shape(tensor).elements();
-  // Unsigned, so that one maximum finds negative labels too.
-  std::uint64_t most = 0;
-  for (const i64* label = begin; label < end; ++label) most = std::max<std::uint64_t>(most, *label);
-  if (begin == end || most < std::uint64_t(classes)) return;
-  const i64* bad = std::find_if(begin, end, [&](i64 i) { return i < 0 || i >= classes; });
-  fail(PO_VALUE_ERROR, "labels must be at least 0 and below the number of classes (", classes,
-       "), got ", *bad, " in row ", bad - begin);
-}
-
-// Inputs: x or y; then dy, the targets or the labels; then a loss's gradient.
-void infer(const po_call& call) {
-  const Formula formula = formula_of(call);
-  const po_tensor& x = call.inputs[0];
-  const bool of_loss = formula >= Formula::kLoss;
-  require_type(x, of_loss ? "logits" : "x", x.dtype, std::max(x.ndim, -call.integers[1]));
-  const int axis = axis_of(call);
-  Shape shape = x, rows;
-  if (has_second(formula)) {
-    shape = require_like(call.inputs[1], of_loss ? "targets" : kUpstream, x.dtype, shape);
-  }
-  for (int d = 0; d < shape.rank(); ++d) {
-    if (d != axis) rows.append(shape[d]);
-  }
-  if (has_labels(formula)) {
-    rows = require_like(call.inputs[1], "labels", kDtype<i64>, rows);
-    require_labels(call.inputs[1], shape[axis]);
-  }
-  if (call.n_inputs > 2) rows = require_like(call.inputs[2], kUpstream, x.dtype, rows);
-  for (int d = 0; d < rows.rank(); ++d) shape[d + (d >= axis)] = rows[d];
-  set_output(call, 0, x.dtype, gives_loss(formula) ? rows : shape);
-  if (call.n_outputs > 1) set_output(call, 1, x.dtype, rows);
-}
-
-const Registration kernel("softmax", infer, [](const po_call& call) {
-  with_float_type(call.inputs[0], [&](auto zero) { Pass<decltype(zero)>(call).run(); });
+const CpuKernel kernel("softmax", [](const po_call& call) {
+  with_float_type(call.inputs[0],
+                  [&](auto zero) { Pass<decltype(zero)>(call, Params(call)).run(); });
 });
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace po {
 namespace {
@@ -27,6 +28,19 @@ i64 cache_bytes() {
 }
 
 const Forced& forced() { return overrides; }
+
+// Must cover every flag that CMakeLists.txt builds the named kernels with.
+extern "C" PO_EXPORT int po_cpu_supports(const char* isa) {
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (std::strcmp(isa, "avx2") == 0) return avx2;
+  if (std::strcmp(isa, "avx512") == 0) {
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  }
+#endif
+  return std::strcmp(isa, "baseline") == 0;
+}
 
 extern "C" PO_EXPORT void po_force(int cache_bytes, int transform_size, int shared) {
   overrides = {cache_bytes, transform_size, shared != 0};

@@ -1,11 +1,10 @@
-// What a kernel can apply to its results on their way out.
+// Applies an Activation to a vector.
 #pragma once
 
+#include "common_src/activation.h"
 #include "cpu_src/simd/vector.h"
 
 namespace po {
-
-enum class Activation { kNone, kRelu, kRelu6 };
 
 template <class T>
 PO_INLINE Vec<T> activate(Vec<T> value, Activation activation) {

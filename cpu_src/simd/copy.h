@@ -4,43 +4,9 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "common_src/error.h"
-
-// Applies a macro to every element type that arrays may have.
-#define PO_FOR_EACH_TYPE(F) \
-  F(float)                  \
-  F(double)                 \
-  F(int8_t) F(int16_t) F(int32_t) F(int64_t) F(uint8_t) F(uint16_t) F(uint32_t) F(uint64_t)
+#include "common_src/strides.h"
 
 namespace po {
-
-inline constexpr int kMostAxes = 64;  // NumPy's limit.
-
-// Strides are in elements.
-struct CopyAxis {
-  i64 size, to_stride, from_stride;
-};
-
-// Calls body(to, from) at each index of the `count` outer axes.
-template <class To, class From, class Body>
-inline __attribute__((always_inline)) void for_each_index(To* to, const From* from,
-                                                          const CopyAxis* axes, int count,
-                                                          const Body& body) {
-  i64 index[kMostAxes];
-  std::fill_n(index, count, 0);
-  for (;;) {
-    body(to, from);
-    int d = count - 1;
-    for (; d >= 0 && ++index[d] == axes[d].size; --d) {
-      index[d] = 0;
-      to -= (axes[d].size - 1) * axes[d].to_stride;
-      from -= (axes[d].size - 1) * axes[d].from_stride;
-    }
-    if (d < 0) return;
-    to += axes[d].to_stride;
-    from += axes[d].from_stride;
-  }
-}
 
 // Axes are listed from the outermost loop inwards. The two arrays must not overlap.
 template <class T>

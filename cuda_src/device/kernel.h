@@ -4,15 +4,7 @@
 // names its file and function, so that a launcher needs nothing but the struct.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-namespace po {
-using i64 = long;
-}
-#else
-#include <math.h>
-
-#include "common_src/error.h"
-#endif
+#include "common_src/base.h"
 
 #define PO_KERNEL(file, function) \
   static constexpr const char *kFile = "cuda_src/ops/" file, *kFunction = #function

@@ -4,7 +4,10 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <exception>
 
+#include "common_src/dispatch.h"
+#include "common_src/python.h"
 #include "cuda_src/device/kernel.h"
 
 namespace po::cuda {
@@ -16,7 +19,8 @@ constexpr i64 kBlocksPerMultiprocessor = 32;
 // Mirrored by _Request in pytensor_ops/cuda/_service.py.
 struct Request {
   enum Kind : i64 { kBegin, kAllocate, kCompile, kEnd } kind;
-  // Asks with bytes or a kernel's index. Answers with an address, or to kBegin with a card.
+  // Asks with a po_device's address for kBegin to fill in, with bytes, or with a kernel's index.
+  // Answers with an address.
   i64 value;
   // Left as it is if a signal ends the callback before Python can catch that.
   i64 status = PO_INTERRUPTED;
@@ -24,7 +28,7 @@ struct Request {
 };
 
 void (*serve)(Request*) = nullptr;
-const Launcher* launchers = nullptr;
+const Entry<void(Session&, const po_call&)>* launchers = nullptr;
 
 std::vector<Compiled*>& all_kernels() {
   static std::vector<Compiled*> kernels;
@@ -76,16 +80,13 @@ Compiled::Compiled(const char* file, const char* function, const char* mangled_s
   all_kernels().push_back(this);
 }
 
-Launcher::Launcher(const char* name, void (*launch)(Session&, const po_call&))
-    : name(name), launch(launch), next(launchers) {
-  launchers = this;
-}
+Launcher::Launcher(const char* operation, void (*launch)(Session&, const po_call&))
+    : Entry(launchers, operation, launch) {}
 
-void Session::run(void (*launcher)(Session&, const po_call&), i64 callers_card) {
+void Session::run(void (*launcher)(Session&, const po_call&)) {
   std::exception_ptr error;
   const auto attempt = [&] {
-    const i64 card = callers_card ? callers_card : ask(Request::kBegin).value;
-    device_ = card % kMostDevices, multiprocessors_ = card / kMostDevices;
+    if (on_host_) ask(Request::kBegin, reinterpret_cast<i64>(&device_));
     launcher(*this, call_);
     // The first of these waits for the kernels, and so reports their faults.
     for (const auto& [to, from, bytes] : downloads_) {
@@ -101,7 +102,7 @@ void Session::run(void (*launcher)(Session&, const po_call&), i64 callers_card) 
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  if ((!callers_card || allocated_) && end_session()) fail(PO_INTERRUPTED, "interrupted");
+  if ((on_host_ || allocated_) && end_session()) fail(PO_INTERRUPTED, "interrupted");
   if (error) std::rethrow_exception(error);
 }
 
@@ -118,31 +119,44 @@ void Session::upload(void* to, const void* from, i64 bytes) {
 
 void* Session::output_memory(const po_tensor& tensor) {
   if (!on_host_) return tensor.data;
-  const i64 bytes = Shape(tensor).elements() * (tensor.dtype % 256);
+  const i64 bytes = Shape(tensor).elements() * item_size(tensor);
   void* memory = allocate(bytes);
   if (memory) downloads_.push_back({tensor.data, memory, bytes});
   return memory;
 }
 
-const void* Session::contiguous(const po_tensor& tensor) {
-  const i64 item = tensor.dtype % 256;
-  CopyAxis axes[kMostAxes];
-  i64 elements = 1;
-  bool in_order = true;
-  for (int d = tensor.ndim - 1; d >= 0; --d) {
-    axes[d] = {tensor.shape[d], elements, tensor.strides[d] / item};
-    in_order &= axes[d].size == 1 || axes[d].from_stride == elements;
-    elements = checked_product(elements, tensor.shape[d]);
+// The host packs the elements, since they are few among many that the GPU does not need.
+void Session::upload_by_rows(void* to, const po_tensor& tensor) {
+  with_item_of_size(item_size(tensor), [&](auto item) {
+    using T = decltype(item);
+    std::vector<T> packed(Shape(tensor).elements());
+    T* next = packed.data();
+    for_each_row<T>(tensor, [&](const T* first, i64 count, i64 stride) {
+      for (i64 i = 0; i < count; ++i) *next++ = first[i * stride];
+    });
+    upload(to, packed.data(), packed.size() * sizeof(T));
+  });
+}
+
+const void* Session::in_c_order(const po_tensor& tensor) {
+  const ToCOrder copy(tensor);
+  if (!copy.is_needed && !on_host_) return tensor.data;
+  const i64 bytes = checked_product(copy.elements, item_size(tensor));
+  void* const memory = allocate(bytes);
+  Shape strides;
+  if (!copy.is_needed) {
+    upload(memory, tensor.data, bytes);
+  } else if (const void* data = view(tensor, strides)) {
+    gather(*this, memory, data, item_size(tensor), copy.axes, tensor.ndim);
+  } else {
+    upload_by_rows(memory, tensor);
   }
-  if (in_order || elements == 0) return tensor.data;
-  void* copy = allocate(checked_product(elements, item));
-  gather(*this, copy, tensor.data, item, axes, tensor.ndim);
-  return copy;
+  return memory;
 }
 
 const void* Session::view(const po_tensor& tensor, Shape& strides) {
   const Shape shape = tensor;
-  const i64 item = tensor.dtype % 256;
+  const i64 item = item_size(tensor);
   i64 low = 0, high = item;
   for (int d = 0; d < shape.rank(); ++d) {
     (tensor.strides[d] < 0 ? low : high) += (shape[d] - 1) * tensor.strides[d];
@@ -161,10 +175,10 @@ const void* Session::view(const po_tensor& tensor, Shape& strides) {
 
 void Session::launch(Compiled& kernel, i64 blocks, const void* argument) {
   if (blocks == 0) return;
-  auto& handle = kernel.handles[device_];
+  auto& handle = kernel.handles[device_.index];
   if (!handle) handle = load(kernel);
   void* arguments[] = {const_cast<void*>(argument)};
-  const unsigned grid = std::min(blocks, multiprocessors_ * kBlocksPerMultiprocessor);
+  const unsigned grid = std::min(blocks, device_.multiprocessors * kBlocksPerMultiprocessor);
   // On the legacy default stream, so memory can go back to the pool while kernels still use it.
   const int result =
       driver().cuLaunchKernel(handle, grid, 1, 1, kThreads, 1, 1, 0, nullptr, arguments, nullptr);
@@ -172,16 +186,23 @@ void Session::launch(Compiled& kernel, i64 blocks, const void* argument) {
   ++kernel.launches;
 }
 
-void run(const po_call& call, i64 callers_card) {
-  for (const Launcher* launcher = launchers; launcher; launcher = launcher->next) {
-    if (std::strcmp(launcher->name, call.kernel) == 0) {
-      return Session(call, !callers_card).run(launcher->launch, callers_card);
+extern "C" {
+
+PO_EXPORT int po_launch_cuda(const po_call* call, const po_device* device) {
+  if (count_elements(call->outputs, call->n_outputs) == 0) return PO_OK;
+  // Even without the GIL: this keeps a foreign thread's Python state alive between callbacks.
+  const GilRelease release(!device);
+  return guarded(*call, [&] {
+    const auto launcher = find_function(launchers, call->operation);
+    if (!launcher) {
+      fail(PO_RUNTIME_ERROR, "the operation '", call->operation,
+           "' has no CUDA kernel; compile for the CPU");
     }
-  }
-  fail(PO_RUNTIME_ERROR, "there is no CUDA kernel '", call.kernel, "'; compile without cuda_ops");
+    Session(*call, device).run(launcher);
+  });
 }
 
-extern "C" {
+PO_EXPORT int po_run_cuda(const po_call* call) { return po_launch_cuda(call, nullptr); }
 
 PO_EXPORT void po_cuda_use_service(void (*service)(Request*)) { serve = service; }
 

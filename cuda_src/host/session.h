@@ -7,7 +7,8 @@
 #include <atomic>
 #include <vector>
 
-#include "cpu_src/operation.h"
+#include "common_src/operation.h"
+#include "common_src/strides.h"
 #include "cuda_src/host/driver.h"
 
 namespace po::cuda {
@@ -34,10 +35,12 @@ struct Strided {
 
 class Session {
  public:
-  // `on_host` is where the call's arrays are. From there, an input is uploaded when asked for.
-  Session(const po_call& call, bool on_host) : call_(call), on_host_(on_host) {}
+  // A caller that gives a device has made it current, and has the arrays there. Otherwise they are
+  // on the host, and an input is uploaded when it is asked for.
+  Session(const po_call& call, const po_device* device)
+      : call_(call), on_host_(!device), device_(device ? *device : po_device{}) {}
   // Makes the context current around `launcher`, downloads, and frees everything.
-  void run(void (*launcher)(Session&, const po_call&), i64 callers_card);
+  void run(void (*launcher)(Session&, const po_call&));
 
   bool on_host() const { return on_host_; }
 
@@ -50,11 +53,7 @@ class Session {
   // The same for a view of an input.
   template <class T>
   const T* dense(const po_tensor& tensor) {
-    if (!on_host_) return static_cast<const T*>(contiguous(tensor));
-    const i64 bytes = checked_product(Shape(tensor).elements(), sizeof(T));
-    void* memory = allocate(bytes);
-    upload(memory, Contiguous<T>(tensor).get(), bytes);
-    return static_cast<const T*>(memory);
+    return static_cast<const T*>(in_c_order(tensor));
   }
 
   // For a kernel that takes any strides: a broadcast array is then not expanded.
@@ -87,14 +86,15 @@ class Session {
   void* allocate(i64 bytes);
   void upload(void* to, const void* from, i64 bytes);
   void* output_memory(const po_tensor& tensor);
-  const void* contiguous(const po_tensor& tensor);
+  const void* in_c_order(const po_tensor& tensor);
+  void upload_by_rows(void* to, const po_tensor& tensor);
   // Null if a contiguous copy would be smaller; `strides` are then that copy's.
   const void* view(const po_tensor& tensor, Shape& strides);
 
   const po_call& call_;
   const bool on_host_;
+  po_device device_;
   bool allocated_ = false;
-  i64 device_ = 0, multiprocessors_ = 0;
   std::vector<Download> downloads_;
 };
 
@@ -102,13 +102,10 @@ class Session {
 void gather(Session& session, void* to, const void* from, int item_size, const CopyAxis* axes,
             int count);
 
-// A static one of these gives a GPU to the Op whose `kernel` is `name`. `launch` is called only
-// for a validated call, and never for empty outputs.
-struct Launcher {
-  Launcher(const char* name, void (*launch)(Session&, const po_call&));
-  const char* name;
-  void (*launch)(Session&, const po_call&);
-  const Launcher* next;
+// A static one of these runs an operation on the GPU. `launch` is called only for a validated
+// call, and never if all the outputs are empty.
+struct Launcher : Entry<void(Session&, const po_call&)> {
+  Launcher(const char* operation, void (*launch)(Session&, const po_call&));
 };
 
 // Lets tests reach every variant of a kernel with small arrays.
@@ -117,9 +114,5 @@ struct Overrides {
   int conv_tile = -1;
 };
 extern Overrides overrides;
-
-// A card is its multiprocessors times kMostDevices, plus its index. A caller that gives one has
-// made it current, and has the arrays there.
-void run(const po_call& call, i64 callers_card);
 
 }  // namespace po::cuda

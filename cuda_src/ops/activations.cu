@@ -48,6 +48,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace po::cuda
 
 #else
+#include "common_src/ops/activations.h"
+
 namespace po::cuda {
 namespace {
 
@@ -57,7 +59,7 @@ void launch_rectify(Session& session, const po_call& call) {
     const i64 size = Shape(call.inputs[0]).elements();
     launch(session, blocks_for(size),
            Rectify<T>{session.input<T>(0), session.input<T>(1), session.output<T>(0), size,
-                      call.integers[0] != 0});
+                      activations::RectifierParams(call).capped});
   });
 }
 

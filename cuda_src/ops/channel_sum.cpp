@@ -1,5 +1,6 @@
 #include "cuda_src/ops/channel_sum.h"
 
+#include "common_src/ops/channel_sum.h"
 #include "cuda_src/host/launch.h"
 
 namespace po::cuda {
@@ -27,10 +28,10 @@ void sum_parts(Session& session, const T* x, i64 outer, i64 channels, i64 inner,
   if (parts > 1) sum_parts<T>(session, partial, parts, channels, 1, 1, sums);
 }
 
-const Launcher channel_sum("channel_sum", [](Session& session, const po_call& call) {
+const Launcher launcher("channel_sum", [](Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
-    const ChannelView view(call.inputs[0], call.integers[0]);
+    const ChannelView view(call.inputs[0], channel_sum::Params(call).channels_last);
     sum_channels(session, session.input<T>(0), view.outer, view.channels, view.inner,
                  session.output<T>(0));
   });

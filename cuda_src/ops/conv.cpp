@@ -160,7 +160,7 @@ void run_layer(Session& session, const po_call& call, Direction direction, bool 
   const bool transposed = is_layer && direction == Direction::kInput;
   const Shape x = direction == Direction::kInput && !transposed ? call.outputs[0] : call.inputs[0];
   const Shape w = direction == Direction::kWeight ? call.outputs[0] : call.inputs[1];
-  const Problem p = conv::problem_of(WindowOptions(call), x, w, transposed);
+  const Problem p = conv::problem_of(conv::Params(call), x, w, transposed);
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     convolve_layer<T>(

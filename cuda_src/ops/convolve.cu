@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) mend_border(const __grid_constant__ 
 }  // namespace po::cuda
 
 #else
-#include "cpu_src/ops/convolve/plan.h"
+#include "common_src/ops/convolve/plan.h"
 #include "cuda_src/ops/conv/layer.h"
 
 namespace po::cuda {
@@ -46,7 +46,8 @@ const Launcher launcher("convolve", [](Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     // An empty sum has no products, and the forward form gives it zeros.
-    const convolve::Plan plan(call, 1);
+    const convolve::Params params(call);
+    const convolve::Plan plan(call, params, 1);
     const i64 size = plan.result_size();
     const T *image = session.dense<T>(plan.image()), *filter = session.dense<T>(plan.filter());
     CopyAxis axes[kMostAxes];

@@ -9,7 +9,6 @@
 namespace po::cuda {
 namespace {
 
-using crop::Options;
 using crop::Pass;
 
 // The weights of one call, and the steps that apply them.
@@ -19,29 +18,26 @@ class Chain {
   Chain(Session& session, const po_call& call, Pass pass)
       : session_(session),
         call_(call),
-        options_(call),
+        params_(call),
         x_(pass == Pass::kImageGrad ? call.outputs[0] : call.inputs[0]),
-        first_(3 - options_.rank) {
+        first_(3 - params_.rank) {
     const bool geometry = pass == Pass::kGeometryGrad;
     crop_ = {{},     session.workspace<Reach>(3 * x_[0]),   x_[0], x_[1],
              first_, geometry ? 1 + int(call.n_outputs) : 1};
+    const crop::Orders orders(call, pass);
     CropWeights<T> pass_one{};
     i64 rows = 0;
-    for (int d = 0; d < options_.rank; ++d) {
+    for (int d = 0; d < params_.rank; ++d) {
       crop_.bands[first_ + d] = make_band(d);
-      rows = std::max(rows, options_.patch[d]);
-      const int own[] = {int(options_.extra[geometry ? 0 : 2 * d]),
-                         int(options_.extra[geometry ? 1 : 2 * d + 1])};
-      Order* orders = pass_one.orders[first_ + d];
-      if (geometry) {
-        orders[1] = {own[0], !own[0]}, orders[2] = {0, 1};
-      } else {
-        orders[0] = {own[0], own[1]};
+      rows = std::max(rows, params_.patch[d]);
+      for (int set = 0; set < crop_.sets; ++set) {
+        const crop::Order order = orders.of[geometry ? set : d];
+        pass_one.orders[first_ + d][set] = {int(order.location), int(order.scale)};
       }
     }
     pass_one.crop = crop_;
     pass_one.location = session.input<T>(1), pass_one.scale = session.input<T>(2);
-    if (options_.windowed) {
+    if (params_.windowed) {
       pass_one.start = session.input<i64>(3), pass_one.stop = session.input<i64>(4);
     }
     launch(session, blocks_for(x_[0] * rows * kWarp), pass_one);
@@ -70,7 +66,7 @@ class Chain {
     for (int d = first_; d < 2; ++d) stages[d + 1] = gather(d, stages[d], new_stage(d + 1));
     // From the shapes alone, since this fixes the order of the sums.
     const i64 parts = std::min(parts_for(4 * size_of(3)), kMostSumParts);
-    const i64 results = x_[0] * options_.rank;
+    const i64 results = x_[0] * params_.rank;
     CropCorrelate<T> correlate{};
     for (int i = 0; i < call_.n_outputs; ++i) {
       correlate.sums[i] = session_.workspace<T>(parts * results);
@@ -97,14 +93,14 @@ class Chain {
     double widest = 0;
     for (i64 n = 0; n < x_[0]; ++n) {
       const double scale = crop::element<T>(call_.inputs[2], n, d);
-      if (scale > 0) widest = std::max(widest, (options_.patch[d] + kSigmas<T>) / scale);
+      if (scale > 0) widest = std::max(widest, (params_.patch[d] + kSigmas<T>) / scale);
     }
     widest += kSigmas<T> + 2;
     return widest < size ? i64(widest) : size;
   }
 
   Band<T> make_band(int d) const {
-    const i64 patch = options_.patch[d], bound = bound_on_reach(d), pitch = std::max(patch, bound);
+    const i64 patch = params_.patch[d], bound = bound_on_reach(d), pitch = std::max(patch, bound);
     return {x_[d + 2],
             patch,
             bound,
@@ -155,7 +151,7 @@ class Chain {
 
   Session& session_;
   const po_call& call_;
-  const Options options_;
+  const crop::Params params_;
   const Shape x_;
   const int first_;
   Crop<T> crop_;
@@ -174,7 +170,8 @@ void run(Session& session, const po_call& call) {
 void find_window(Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
-    const i64 count = Shape(call.outputs[0]).elements(), rank = call.integers[0];
+    const crop::CropWindowParams params(call);
+    const i64 count = Shape(call.outputs[0]).elements(), rank = params.rank;
     CropWindow<T> window{session.input<T>(0),
                          session.input<T>(1),
                          session.input<i64>(2),
@@ -184,8 +181,8 @@ void find_window(Session& session, const po_call& call) {
                          rank,
                          Shape(call.inputs[2]).elements(),
                          {},
-                         call.reals[0]};
-    std::copy_n(call.integers + 1, rank, window.patch);
+                         params.cutoff};
+    std::copy_n(params.patch, rank, window.patch);
     launch(session, blocks_for(count), window);
   });
 }

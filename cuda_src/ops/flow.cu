@@ -1,5 +1,5 @@
-// Horn-Schunck optical flow and its gradient; shared/flow.h has the mathematics. Each step is one
-// launch, with a thread for each pixel.
+// Horn-Schunck optical flow and its gradient; common_src/ops/flow.h has the mathematics. Each step
+// is one launch, with a thread for each pixel.
 #include "common_src/ops/flow.h"
 #include "cuda_src/operation.h"
 
@@ -147,13 +147,15 @@ namespace {
 template <class T>
 class Solver {
  public:
-  Solver(Session& session, const po_call& call) : session_(session), iterations_(call.integers[0]) {
+  Solver(Session& session, const po_call& call)
+      : session_(session), iterations_(flow::Params(call).iterations) {
     const Shape shape = call.inputs[0];
     frames_ = {shape.elements(), divisor<i64>(shape[shape.rank() - 2]),
                divisor<i64>(shape[shape.rank() - 1])};
+    const double alpha = flow::Params(call).alpha;
     brightness_ = planes(4);
     start(FlowBrightness<T>{frames_, session.input<T>(0), session.input<T>(1), brightness_,
-                            T(call.reals[0] * call.reals[0])});
+                            T(alpha * alpha)});
   }
 
   void solve() {

@@ -53,14 +53,15 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace po::cuda
 
 #else
+#include "common_src/ops/im2col.h"
+
 namespace po::cuda {
 namespace {
 
 template <bool ToColumns>
 void unfold(Session& session, const po_call& call) {
   const Shape x = ToColumns ? call.inputs[0] : call.outputs[0];
-  const WindowOptions options(call);
-  const Window window = options.slide(x, Shape(options.extra, options.rank), false);
+  const Window window = columns::Params(call).window(x);
   const i64 planes = x[0] * x[1], taps = volume(window, &WindowAxis::kernel);
   const i64 threads = planes * volume(window, ToColumns ? &WindowAxis::out : &WindowAxis::in);
   with_float_type(call.inputs[0], [&](auto zero) {

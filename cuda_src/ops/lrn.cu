@@ -168,25 +168,21 @@ __global__ void __launch_bounds__(kThreads) lrn_untiled(const __grid_constant__ 
 }  // namespace po::cuda
 
 #else
+#include "common_src/ops/lrn.h"
+
 namespace po::cuda {
 namespace {
 
+// Without the normalisation's own numbers, which a window sum does not have.
 template <class T>
-Lrn<T> describe(Session& session, const po_call& call, bool has_reals) {
-  const ChannelView view(call.inputs[0], call.integers[0]);
-  const auto real = [&](int i) { return has_reals ? call.reals[i] : 0; };
-  return {session.input<T>(0),
-          session.input<T>(1),
-          session.output<T>(0),
-          view.outer * view.channels,
-          view.inner,
-          divisor<i64>(view.channels),
-          std::min(call.integers[1], view.channels - 1),
-          std::min(call.integers[2], view.channels - 1),
-          T(real(0)),
-          T(real(2)),
-          T(real(1)),
-          T(real(1) - T(real(1)))};
+Lrn<T> describe(Session& session, const po_call& call) {
+  const lrn::ChannelWindow window(call);
+  Lrn<T> a{};
+  a.x = session.input<T>(0), a.dy = session.input<T>(1), a.result = session.output<T>(0);
+  a.rows = window.outer * window.channels, a.inner = window.inner;
+  a.channels = divisor<i64>(window.channels);
+  a.below = window.below, a.above = window.above;
+  return a;
 }
 
 template <class T>
@@ -214,13 +210,18 @@ void launch_fused(Session& session, const Lrn<T>& lrn) {
 template <bool Gradient>
 void normalise(Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
-    launch_fused<Gradient>(session, describe<decltype(zero)>(session, call, true));
+    using T = decltype(zero);
+    const lrn::Params params(call);
+    Lrn<T> a = describe<T>(session, call);
+    a.gain = params.gain, a.k = params.k;
+    a.beta = params.beta, a.beta_rest = params.beta - a.beta;
+    launch_fused<Gradient>(session, a);
   });
 }
 
 void sum_windows(Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
-    launch_untiled(session, describe<decltype(zero)>(session, call, false), LrnStep::kWindowSum);
+    launch_untiled(session, describe<decltype(zero)>(session, call), LrnStep::kWindowSum);
   });
 }
 

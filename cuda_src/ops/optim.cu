@@ -69,15 +69,21 @@ void pass_settings(Session& session, const po_call& call) {
 }
 
 void step(Session& session, const po_call& call) {
-  const auto rule = static_cast<optim::Rule>(call.integers[0]);
-  const int arrays = call.n_outputs - (rule == optim::Rule::kAdam);
+  const optim::Params params(call);
+  const int arrays = 1 + params.slots;
   i64* count = arrays < call.n_outputs ? session.output<i64>(arrays) : nullptr;
   if (count) launch(session, 1, CopyAndAdd<i64>{session.input<i64>(2 + arrays), count, 1, 1});
   with_float_type(call.inputs[1], [&](auto zero) {
     using T = decltype(zero);
     const i64 size = Shape(call.inputs[1]).elements();
-    OptimiserStep<T> a{
-        session.input<double>(0), count, session.input<T>(1), {}, {}, size, rule, arrays - 1};
+    OptimiserStep<T> a{session.input<double>(0),
+                       count,
+                       session.input<T>(1),
+                       {},
+                       {},
+                       size,
+                       params.rule,
+                       params.slots};
     for (int s = 0; s < arrays; ++s)
       a.from[s] = session.input<T>(2 + s), a.to[s] = session.output<T>(s);
     launch(session, blocks_for(size), a);

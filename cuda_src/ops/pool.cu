@@ -206,6 +206,8 @@ __global__ void __launch_bounds__(kThreads) pool_select(const __grid_constant__ 
 }  // namespace po::cuda
 
 #else
+#include "common_src/ops/pool.h"
+
 namespace po::cuda {
 namespace {
 
@@ -218,16 +220,15 @@ class Layer {
   Layer(Session& session, const po_call& call, const Shape& x)
       : session_(session),
         call_(call),
-        options_(call),
-        window_(options_.slide(x, Shape(options_.extra + 2, options_.rank), options_.extra[0])),
-        inner_(options_.channels_last ? x[options_.rank + 1] : 1),
-        outer_(x[0] * (options_.channels_last ? 1 : x[1])) {}
+        problem_(pool::problem_of(pool::Params(call), x)),
+        inner_(problem_.channels_last ? problem_.channels : 1),
+        outer_(problem_.batch * (problem_.channels_last ? 1 : problem_.channels)) {}
 
   template <class T, Pooling Kind>
   void forward() const {
     if constexpr (std::is_floating_point_v<T>) {
       i64 taps = 1;
-      for (const WindowAxis& axis : window_) taps *= std::min(axis.kernel, axis.in);
+      for (const WindowAxis& axis : problem_.window) taps *= std::min(axis.kernel, axis.in);
       if (taps > kMostTapsPerThread) {
         return start<PoolByWarp<T, Kind>, T, i64>(outer_ * kWarp * block(&WindowAxis::out));
       }
@@ -248,9 +249,9 @@ class Layer {
   }
 
  private:
-  i64 block(i64 WindowAxis::* size) const { return inner_ * volume(window_, size); }
+  i64 block(i64 WindowAxis::* size) const { return inner_ * volume(problem_.window, size); }
   i64 repeated(i64 WindowAxis::* size) const { return ceil_div(outer_, kRepeats) * block(size); }
-  bool narrow() const { return fits_int(window_, outer_ * inner_); }
+  bool narrow() const { return fits_int(problem_.window, outer_ * inner_); }
 
   // The positions are output 1, or input 1 unless that is a shape.
   template <class P>
@@ -267,24 +268,20 @@ class Layer {
   void start(i64 threads) const {
     launch(session_, blocks_for(threads),
            Kernel{{session_.input<T>(0), session_.output<T>(0), positions<std::uint8_t>(),
-                   positions<i64>(), slide_of<I>(window_, inner_), I(outer_), I(threads),
-                   options_.extra[1] == 1, options_.extra[1] == 2}});
+                   positions<i64>(), slide_of<I>(problem_.window, inner_), I(outer_), I(threads),
+                   problem_.count == pool::Count::kPadded, problem_.count == pool::Count::kOne}});
   }
 
   Session& session_;
   const po_call& call_;
-  const WindowOptions options_;
-  const Window window_;
+  const pool::Problem problem_;
   const i64 inner_, outer_;
 };
 
 void maximum(Session& session, const po_call& call) {
-  const po_tensor& x = call.inputs[0];
-  const i64 dtype = x.dtype / 256 == 'b' ? kDtype<std::uint8_t> : x.dtype;
-#define PO_LAUNCH_IF(T) \
-  if (dtype == kDtype<T>) return Layer(session, call, x).forward<T, Pooling::kMax>();
-  PO_FOR_EACH_TYPE(PO_LAUNCH_IF)
-  fail(PO_TYPE_ERROR, "x must hold integers, float32 or float64");
+  pool::with_compared_type(call.inputs[0], [&](auto zero) {
+    Layer(session, call, call.inputs[0]).forward<decltype(zero), Pooling::kMax>();
+  });
 }
 
 void average(Session& session, const po_call& call) {

@@ -1,4 +1,4 @@
-// Softmax and cross-entropy: the rows that shared/softmax.h computes on.
+// Softmax and cross-entropy: the rows that common_src/ops/softmax.h computes on.
 //
 // The data is (outer, classes, inner). A team of threads shares a row, and a block holds as many
 // teams as fit. Neighbouring threads are in one team if rows are contiguous, else in different
@@ -115,9 +115,10 @@ namespace {
 constexpr i64 kElementsAlong = 4, kElementsAcross = 64;
 
 const Launcher launcher("softmax", [](Session& session, const po_call& call) {
-  const auto formula = static_cast<softmax::Formula>(call.integers[0]);
+  const softmax::Params params(call);
+  const softmax::Formula formula = params.formula;
   const po_tensor& x = call.inputs[0];
-  const ChannelView view = ChannelView::around(x, x.ndim + call.integers[1]);
+  const ChannelView view = params.view(x);
   const i64 outer = view.outer, classes = view.channels, inner = view.inner;
   int team = 1;
   while (team < kThreads && team * (inner == 1 ? kElementsAlong : kElementsAcross) < classes) {

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytensor_ops._native.library import core
+from pytensor_ops._native.options import RECORD_BYTES
 
 # By po_status.
 ERRORS: dict[int, type[BaseException]] = {
@@ -20,16 +21,19 @@ ERRORS: dict[int, type[BaseException]] = {
 StaticShape = tuple[int | None, ...]
 
 
-class Kernel(NamedTuple):
-    """The constant part of a po_call."""
+class CallSpec(NamedTuple):
+    """The part of a po_call that is the same at every call of a node."""
 
-    name: str
+    operation: str
     function: str
-    integers: tuple[int, ...]
-    reals: tuple[float, ...]
+    options: bytes  # From `options.pack`.
     device: str  # "cpu" or "cuda", as in the names of abi.h.
     # (output, input) pairs. The output takes that input's memory if it is dense and writable.
     overwrites: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def n_options(self) -> int:
+        return len(self.options) // RECORD_BYTES
 
 
 class Operand(NamedTuple):
@@ -62,14 +66,24 @@ class _Tensor(ctypes.Structure):
 
 class _Call(ctypes.Structure):
     _fields_ = (
-        ("kernel", ctypes.c_char_p),
+        ("operation", ctypes.c_char_p),
         ("function", ctypes.c_char_p),
-        ("integers", _Sizes),
-        ("reals", ctypes.POINTER(ctypes.c_double)),
+        ("options", ctypes.c_char_p),
+        ("n_options", ctypes.c_int64),
         ("n_inputs", ctypes.c_int64),
         ("n_outputs", ctypes.c_int64),
         ("inputs", ctypes.POINTER(_Tensor)),
         ("outputs", ctypes.POINTER(_Tensor)),
+    )
+
+
+class CurrentDevice(ctypes.Structure):
+    """A po_device."""
+
+    _fields_ = (
+        ("index", ctypes.c_int64),
+        ("multiprocessors", ctypes.c_int64),
+        ("stream", ctypes.c_void_p),
     )
 
 
@@ -95,14 +109,14 @@ def _describe(operand: Operand) -> _Tensor:
     return tensor
 
 
-def validated(kernel: Kernel, operands: Sequence[Operand], results: Sequence[Result]) -> _Call:
+def validated(spec: CallSpec, operands: Sequence[Operand], results: Sequence[Result]) -> _Call:
     """A po_call with the outputs' shapes filled in, and no memory for them yet."""
     outputs = [_describe(Operand(dtype, (None,) * ndim, None)) for dtype, ndim in results]
     call = _Call(
-        kernel.name.encode(),
-        kernel.function.encode(),
-        _array(ctypes.c_int64, kernel.integers),
-        _array(ctypes.c_double, kernel.reals),
+        spec.operation.encode(),
+        spec.function.encode(),
+        spec.options,
+        spec.n_options,
         len(operands),
         len(results),
         _array(_Tensor, [_describe(operand) for operand in operands]),
@@ -114,22 +128,22 @@ def validated(kernel: Kernel, operands: Sequence[Operand], results: Sequence[Res
 
 
 def infer(
-    kernel: Kernel, operands: Sequence[Operand], results: Sequence[Result]
+    spec: CallSpec, operands: Sequence[Operand], results: Sequence[Result]
 ) -> list[StaticShape]:
     """Validate what is known of the inputs, and give what follows about the outputs."""
-    call = validated(kernel, operands, results)
+    call = validated(spec, operands, results)
     return [
         tuple(None if size < 0 else size for size in call.outputs[i].shape[:ndim])
         for i, (_, ndim) in enumerate(results)
     ]
 
 
-def run(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Result]) -> list[np.ndarray]:
+def run(spec: CallSpec, inputs: Sequence[Any], results: Sequence[Result]) -> list[np.ndarray]:
     """Validate, allocate and compute."""
     arrays = [np.asarray(value) for value in inputs]
     arrays = [np.require(array, array.dtype.newbyteorder("="), "A") for array in arrays]
-    call = validated(kernel, [Operand(a.dtype.str, a.shape, a) for a in arrays], results)
-    offered = {i: arrays[j] for i, j in kernel.overwrites if arrays[j].flags.carray}
+    call = validated(spec, [Operand(a.dtype.str, a.shape, a) for a in arrays], results)
+    offered = {i: arrays[j] for i, j in spec.overwrites if arrays[j].flags.carray}
     outputs = []
     for i, (dtype, ndim) in enumerate(results):
         shape = tuple(call.outputs[i].shape[:ndim])
@@ -138,8 +152,8 @@ def run(kernel: Kernel, inputs: Sequence[Any], results: Sequence[Result]) -> lis
             outputs.append(offered[i] if fits else np.empty(shape, dtype))
         except MemoryError:
             size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-            raise MemoryError(f"{kernel.function}: cannot allocate {size} bytes") from None
+            raise MemoryError(f"{spec.function}: cannot allocate {size} bytes") from None
         call.outputs[i].data = outputs[i].ctypes.data
-    if status := getattr(core, f"po_run_{kernel.device}")(ctypes.byref(call)):
+    if status := getattr(core, f"po_run_{spec.device}")(ctypes.byref(call)):
         raise last_error(status)
     return outputs

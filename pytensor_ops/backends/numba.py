@@ -27,7 +27,7 @@ from pytensor.link.numba.dispatch.basic import (
 from pytensor.tensor.signal.conv import Convolve1d
 
 from pytensor_ops._native import library
-from pytensor_ops._native.call import ERRORS, Kernel, Result, dtype_code, last_error
+from pytensor_ops._native.call import ERRORS, CallSpec, Result, dtype_code, last_error
 from pytensor_ops.backends import _numba_failures, _numba_updates  # noqa: F401
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops.convolve import Convolve, is_quicker_inline
@@ -40,8 +40,9 @@ _SOURCE_HASH = sha256(b"".join(path.read_bytes() for path in _SOURCES))
 _INT = ir.IntType(64)
 _POINTER = cgutils.voidptr_t
 _TENSOR = ir.LiteralStructType([_POINTER, _INT, _INT, _POINTER, _POINTER])
-_CALL = ir.LiteralStructType([_POINTER] * 4 + [_INT] * 2 + [_POINTER] * 2)
+_CALL = ir.LiteralStructType([_POINTER] * 3 + [_INT] * 3 + [_POINTER] * 2)
 _RUN = ir.FunctionType(ir.IntType(32), [_POINTER])
+_ALLOCATE_AND_RUN = ir.FunctionType(ir.IntType(32), [_POINTER, _RUN.as_pointer()])
 _FREE = ir.FunctionType(ir.VoidType(), [_POINTER])
 # NRT_api_functions.manage_memory, in Numba's nrt_external.h.
 _MANAGE_MEMORY, _MANAGE_MEMORY_SLOT = ir.FunctionType(_POINTER, [_POINTER, _POINTER]), 2
@@ -57,6 +58,12 @@ class _NativeError(Exception):
 def _on_stack(builder: ir.IRBuilder, item_type: ir.Type, values: Sequence[ir.Value]) -> ir.Value:
     array = cgutils.pack_array(builder, values, item_type)
     return builder.bitcast(cgutils.alloca_once_value(builder, array), _POINTER)
+
+
+def _constant_words(builder: ir.IRBuilder, data: bytes) -> ir.Value:
+    words = memoryview(data).cast("q").tolist()
+    constant = ir.Constant(ir.ArrayType(_INT, len(words)), words)
+    return builder.bitcast(cgutils.global_constant(builder, "po_options", constant), _POINTER)
 
 
 def _struct(builder: ir.IRBuilder, struct_type: ir.Type, values: Sequence[ir.Value]) -> ir.Value:
@@ -123,7 +130,7 @@ def _take_output(
     return builder.load(result)
 
 
-def _make_intrinsic(kernel: Kernel, results: Sequence[Result]) -> Any:
+def _make_intrinsic(spec: CallSpec, results: Sequence[Result]) -> Any:
     output_types = [types.Array(from_dtype(np.dtype(dtype)), ndim, "C") for dtype, ndim in results]
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
@@ -135,25 +142,28 @@ def _make_intrinsic(kernel: Kernel, results: Sequence[Result]) -> Any:
         inputs = [_describe_input(builder, *pair) for pair in zip(input_types, given, strict=True)]
         offered = {
             i: given[j]
-            for i, j in kernel.overwrites
+            for i, j in spec.overwrites
             if input_types[j].mutable and input_types[j].copy(layout="C") == output_types[i]
         }
         described = [_describe_output(builder, r, offered.get(i)) for i, r in enumerate(results)]
         outputs = _on_stack(builder, _TENSOR, described)
         fields = [
-            context.insert_const_string(builder.module, kernel.name),
-            context.insert_const_string(builder.module, kernel.function),
-            _on_stack(builder, _INT, [_INT(value) for value in kernel.integers]),
-            _on_stack(builder, ir.DoubleType(), [ir.DoubleType()(value) for value in kernel.reals]),
+            context.insert_const_string(builder.module, spec.operation),
+            context.insert_const_string(builder.module, spec.function),
+            _constant_words(builder, spec.options),
+            _INT(spec.n_options),
             _INT(len(inputs)),
             _INT(len(results)),
             _on_stack(builder, _TENSOR, inputs),
             outputs,
         ]
-        run = cgutils.get_or_insert_function(
-            builder.module, _RUN, f"po_allocate_and_run_{kernel.device}"
+        module, pointer = (
+            builder.module,
+            _on_stack(builder, _CALL, [_struct(builder, _CALL, fields)]),
         )
-        status = builder.call(run, [_on_stack(builder, _CALL, [_struct(builder, _CALL, fields)])])
+        run = cgutils.get_or_insert_function(module, _RUN, f"po_run_{spec.device}")
+        entry = cgutils.get_or_insert_function(module, _ALLOCATE_AND_RUN, "po_allocate_and_run")
+        status = builder.call(entry, [pointer, run])
         for code in ERRORS:
             with cgutils.if_unlikely(builder, builder.icmp_signed("==", status, status.type(code))):
                 context.call_conv.return_user_exc(builder, _NativeError, (code,))
@@ -177,15 +187,15 @@ def _make_intrinsic(kernel: Kernel, results: Sequence[Result]) -> Any:
 
 @register_funcify_and_cache_key(NativeOp)
 def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    kernel, results = op.native(), op.results(node.inputs)
-    call_native = _make_intrinsic(kernel, results)
+    spec, results = op.spec(node.inputs), op.results(node.inputs)
+    call_native = _make_intrinsic(spec, results)
 
     @numba_njit
     def native_op(*inputs: Any) -> Any:
         return call_native(inputs)
 
     key = _SOURCE_HASH.copy()
-    key.update(repr((kernel, results)).encode())
+    key.update(repr((spec, results)).encode())
     return native_op, key.hexdigest()
 
 

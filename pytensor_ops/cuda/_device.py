@@ -6,7 +6,8 @@ import threading
 import weakref
 from typing import Any
 
-from pytensor_ops.cuda._discovery import MOST_DEVICES, check_usable, pycuda_driver, started_here
+from pytensor_ops._native.call import CurrentDevice
+from pytensor_ops.cuda._discovery import check_usable, pycuda_driver, started_here
 
 
 class _Entered(threading.local):
@@ -18,7 +19,7 @@ entered = _Entered()
 
 
 def current() -> "Gpu":
-    """That of the innermost `with`."""
+    """The GPU selected by the innermost `with gpu(...)` block."""
     return entered.stack[-1]
 
 
@@ -37,7 +38,7 @@ class Gpu:
         self.driver = driver = pycuda_driver()
         device = driver.Device(index)
         self.multiprocessors = int(device.multiprocessor_count)
-        self.card = self.multiprocessors * MOST_DEVICES + index
+        self.native = CurrentDevice(index, self.multiprocessors)
         self.context = device.retain_primary_context()
         with self:
             self.pool = driver.DeviceMemoryPool()

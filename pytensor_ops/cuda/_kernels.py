@@ -46,12 +46,14 @@ def all_kernels() -> list[CudaKernel]:
     return kernels
 
 
-def included_files(name: str) -> dict[str, str]:
-    """The text of a file, and of what it includes, other than the launchers' headers."""
-    files = {name: (INCLUDE / name).read_text()}
-    for header in re.findall(r'^#include "(.+)"', files[name], re.MULTILINE):
-        if (INCLUDE / header).exists():
-            files |= included_files(header)
+def included_files(*names: str) -> dict[str, str]:
+    """The text of some files and of all that they include, except the launchers' headers."""
+    files: dict[str, str] = {}
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in files and (INCLUDE / name).exists():
+            files[name] = (INCLUDE / name).read_text()
+            waiting += re.findall(r'^#include "(.+)"', files[name], re.MULTILINE)
     return files
 
 
@@ -75,7 +77,7 @@ def cubin(kernel: CudaKernel, architecture: int) -> Cubin:
 
 
 def compiled(source: str, includes: list[str], expression: str, architecture: int) -> Cubin:
-    files = {name: text for top in includes for name, text in included_files(top).items()}
+    files = included_files(*includes)
     recipe = source, files, expression, options(architecture)
     key = sha256(repr((recipe, _nvrtc.version())).encode()).hexdigest()
     path = _cache_folder() / f"{key}.cubin"

@@ -34,7 +34,7 @@ class _Session(threading.local):
         # Native code reads these after the answer.
         self.image = self.text = ctypes.create_string_buffer(0)
 
-    def begin(self, _: int) -> tuple[int, str]:
+    def begin(self, address: int) -> tuple[int, str]:
         self.gpu = _device.gpu()
         # Python checks for Ctrl-C after a call, so the flag is always changed before it.
         self.is_current = True
@@ -43,18 +43,19 @@ class _Session(threading.local):
         except self.gpu.driver.Error:
             self.is_current = False
             raise
-        return self.gpu.card, ""
+        ctypes.memmove(address, bytes(self.gpu.native), ctypes.sizeof(self.gpu.native))
+        return 0, ""
 
-    def _card(self) -> Any:
+    def _gpu_in_use(self) -> Any:
         """A function in the "CUDA" mode makes its own device current, and does not `begin`."""
         return self.gpu if self.is_current else _device.current()
 
     def allocate(self, size: int) -> tuple[int, str]:
-        self.blocks.append(self._card().allocate(size))
+        self.blocks.append(self._gpu_in_use().allocate(size))
         return int(self.blocks[-1]), ""
 
     def compile(self, index: int) -> tuple[int, str]:
-        cubin = _kernels.cubin(_kernels.all_kernels()[index], self._card().architecture)
+        cubin = _kernels.cubin(_kernels.all_kernels()[index], self._gpu_in_use().architecture)
         self.image = ctypes.create_string_buffer(cubin.image)
         return ctypes.addressof(self.image), cubin.symbol
 

@@ -1,4 +1,4 @@
-"""The base class of every Op: what follows from naming a native kernel."""
+"""The base class of every Op: what follows from naming a native operation."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,12 +18,14 @@ from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.shape import Shape
 
 from pytensor_ops._native import call
-from pytensor_ops._native.call import Kernel, Operand, Result
+from pytensor_ops._native.call import CallSpec, Operand, Result
+from pytensor_ops._native.options import pack
 from pytensor_ops.ops import _c_code
 
 Variables = Sequence[TensorVariable]
 SymbolicShape = Sequence[Any]
 OpClass = TypeVar("OpClass", bound=type)
+_BASE_PROPS = "function", "device", "overwrites"
 SomeOp = TypeVar("SomeOp", bound="NativeOp")
 
 
@@ -58,11 +60,11 @@ def is_disconnected(variable: Variable) -> bool:
 class NativeOp(COp):
     """An Op that a kernel of the native library validates and computes.
 
-    A subclass names its `kernel`, lists its props, and gives `integers`, `reals`,
-    `output_shapes` and `gradients`.
+    A subclass names its `operation`, lists its props, and gives `output_shapes` and `gradients`.
     """
 
-    kernel: ClassVar[str]
+    # The name of its validation and its kernels in the native library.
+    operation: ClassVar[str]
     # The inputs whose first axis is the outputs' batch axis, where the Op has as many.
     per_sample: ClassVar[tuple[int, ...]] = (0,)
     # The input that holds the shape of an array which the Op does not otherwise need.
@@ -82,12 +84,9 @@ class NativeOp(COp):
     def destroy_map(self) -> dict[int, list[int]]:
         return {output: [source] for output, source in self.overwrites}
 
-    def integers(self) -> Sequence[int]:
-        """The kernel's constant arguments."""
-        return ()
-
-    def reals(self) -> Sequence[float]:
-        return ()
+    def options(self) -> dict[str, Any]:
+        """What the operation's Params can read by name. By default these are the props."""
+        return {name: getattr(self, name) for name in self.__props__ if name not in _BASE_PROPS}
 
     def results(self, inputs: Variables) -> list[Result]:
         """Each output's type and rank."""
@@ -137,9 +136,9 @@ class NativeOp(COp):
         del shared["overwrites"]
         return cls(**shared | changes)
 
-    def native(self) -> Kernel:
-        integers, reals = tuple(map(int, self.integers())), tuple(map(float, self.reals()))
-        return Kernel(self.kernel, self.function, integers, reals, self.device, self.overwrites)
+    def spec(self, inputs: Variables) -> CallSpec:
+        options = pack(self.options())
+        return CallSpec(self.operation, self.function, options, self.device, self.overwrites)
 
     # PyTensor's metaclass writes these four only for `__props__` in a class's own body.
     def _props(self) -> tuple[Any, ...]:
@@ -169,7 +168,7 @@ class NativeOp(COp):
             for i, t in enumerate(tensors)
         ]
         results = self.results(tensors)
-        shapes = call.infer(self.native(), operands, results)
+        shapes = call.infer(self.spec(tensors), operands, results)
         outputs = [pt.tensor(dtype=r.dtype, shape=s) for r, s in zip(results, shapes, strict=True)]
         return Apply(self, tensors, outputs)
 
@@ -214,7 +213,7 @@ class NativeOp(COp):
         return results
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
-        values = call.run(self.native(), inputs, self.results(node.inputs))
+        values = call.run(self.spec(node.inputs), inputs, self.results(node.inputs))
         for storage, value in zip(output_storage, values, strict=True):
             storage[0] = value
 
@@ -222,13 +221,15 @@ class NativeOp(COp):
         return _c_code.support_code()
 
     def c_code_cache_version_apply(self, node: Apply) -> tuple[Any, ...]:
-        # The kernel's constants too, since a release may encode the same props differently.
-        return (_c_code.version(), *self.native())
+        # The options too, since a release may encode the same props differently.
+        return (_c_code.version(), *self.spec(node.inputs))
 
     def c_code(
         self, node: Apply, name: str, inputs: list[str], outputs: list[str], sub: dict[str, str]
     ) -> str:
-        return _c_code.emit(self.native(), self.results(node.inputs), inputs, outputs, sub["fail"])
+        return _c_code.emit(
+            self.spec(node.inputs), self.results(node.inputs), inputs, outputs, sub["fail"]
+        )
 
     def can_fold(self, batched: list[int]) -> bool:
         """Whether extra leading axes on these inputs are better merged into the batch."""

@@ -7,7 +7,7 @@ from zlib import crc32
 
 import numpy as np
 
-from pytensor_ops._native.call import Kernel, Result, dtype_code
+from pytensor_ops._native.call import CallSpec, Result, dtype_code
 from pytensor_ops._native.library import INCLUDE
 
 
@@ -25,7 +25,7 @@ def version() -> int:
 
 
 def emit(
-    kernel: Kernel,
+    spec: CallSpec,
     results: Sequence[Result],
     inputs: Sequence[str],
     outputs: Sequence[str],
@@ -37,23 +37,24 @@ def emit(
         f"{{NULL, {dtype_code(dtype)}, {ndim}, po_shape{i}, NULL}}"
         for i, (dtype, ndim) in enumerate(results)
     )
-    offered = {i: inputs[j] for i, j in kernel.overwrites}
+    offered = {i: inputs[j] for i, j in spec.overwrites}
     allocation = "\n".join(
         f"if (po_allocate_output(&{name}, {offered.get(i, 'NULL')}, {np.dtype(dtype).num}, "
         f"&po_this_call, {i})) {fail}"
         for i, (name, (dtype, _)) in enumerate(zip(outputs, results, strict=True))
     )
-    # The trailing zeros keep the arrays from being empty.
+    # The trailing zero keeps the array from being empty.
+    options = ", ".join(map(hex, [*memoryview(spec.options).cast("Q"), 0]))
     return f"""{{
-    static const int64_t po_integers[] = {{{", ".join(map(str, (*kernel.integers, 0)))}}};
-    static const double po_reals[] = {{{", ".join(map(repr, (*kernel.reals, 0.0)))}}};
+    static const uint64_t po_options[] = {{{options}}};
     int64_t {shapes};
     po_tensor po_inputs[] = {{{", ".join(f"po_describe({name})" for name in inputs)}}};
     po_tensor po_outputs[] = {{{described}}};
-    const po_call po_this_call = {{"{kernel.name}", "{kernel.function}", po_integers, po_reals,
+    const po_call po_this_call = {{"{spec.operation}", "{spec.function}",
+                                  (const po_option*)po_options, {spec.n_options},
                                   {len(inputs)}, {len(outputs)}, po_inputs, po_outputs}};
 
     if (po_raise(po_infer(&po_this_call))) {fail}
     {allocation}
-    if (po_raise(po_run_{kernel.device}(&po_this_call))) {fail}
+    if (po_raise(po_run_{spec.device}(&po_this_call))) {fail}
     }}"""

@@ -14,8 +14,6 @@ from pytensor_ops.ops._folding import folded
 Padding = str | int | Sequence[Ints]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# In the order of WindowOptions::Padding in window.h.
-_PADDING_MODES = ("explicit", "same", "full", "half", "lenient")
 _SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
@@ -23,7 +21,7 @@ _SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 class WindowOp(NativeOp):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
-    padding_mode: str
+    padding_mode: str  # One of kPaddingNames in common_src/window.h.
     # (before, after) per axis, added to what "full" or "half" pads. A transposed convolution's
     # output_padding is taken off `after`, which may then be negative.
     padding: tuple[tuple[int, int], ...]
@@ -33,11 +31,10 @@ class WindowOp(NativeOp):
     def rank(self) -> int:
         return len(self.stride)
 
-    def integers(self) -> Sequence[int]:
-        integers = [self.rank, self.channels_last, _PADDING_MODES.index(self.padding_mode)]
-        for stride, dilation, pair in zip(self.stride, self.dilation, self.padding, strict=True):
-            integers += [stride, dilation, *pair]
-        return integers
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        before, after = zip(*options.pop("padding"), strict=True)
+        return options | {"pad_before": before, "pad_after": after}
 
     def split_shape(self, shape: SymbolicShape) -> tuple[Any, Any, SymbolicShape]:
         """The batch size, the channels and the spatial sizes."""

@@ -1,6 +1,5 @@
 """ReLU, and sine with cosine."""
 
-from collections.abc import Sequence
 
 import numpy as np
 import pytensor.tensor as pt
@@ -20,9 +19,6 @@ class RectifierOp(NativeOp):
 
     capped: bool  # At 6.
 
-    def integers(self) -> Sequence[int]:
-        return (self.capped,)
-
     def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
         return [(0, i) for i in reversed(range(len(node.inputs)))]
 
@@ -30,7 +26,7 @@ class RectifierOp(NativeOp):
 class Relu(RectifierOp):
     """x -> y"""
 
-    kernel = "relu"
+    operation = "relu"
 
     def graph(self, inputs: Variables) -> Variables:
         # Under Numba a `switch` would be a branch, and twice as slow.
@@ -47,7 +43,7 @@ class Relu(RectifierOp):
 class ReluGrad(RectifierOp):
     """y, dy -> dx"""
 
-    kernel = "relu_grad"
+    operation = "relu_grad"
 
     def graph(self, inputs: Variables) -> Variables:
         y, dy = inputs
@@ -60,7 +56,7 @@ class ReluGrad(RectifierOp):
 class SinCos(NativeOp):
     """x -> sin(x), cos(x)"""
 
-    kernel = "sincos"
+    operation = "sincos"
     any_rank = True
 
     def results(self, inputs: Variables) -> list[Result]:

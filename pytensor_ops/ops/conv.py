@@ -31,30 +31,14 @@ __all__ = [
 ]
 
 _ALGORITHMS = ("auto", "direct")
-# In the order of Method in conv/problem.h. Tests put the later ones in an Op, to force them.
-METHODS = (
-    *_ALGORITHMS,
-    "implicit_gemm",
-    "pointwise",
-    "planar",
-    "depthwise",
-    "polyphase",
-    "winograd",
-    "fft",
-)
-_ACTIVATIONS = (None, "relu", "relu6")
 
 
 @with_props
 class ConvOp(WindowOp):
     groups: int
     flip: bool
-    algorithm: str
+    algorithm: str  # One of kMethodNames in common_src/ops/conv.h. Tests force the later ones.
     activation: str | None = None  # Only a rewrite sets this, on Conv.
-
-    def integers(self) -> Sequence[int]:
-        own = self.groups, self.flip, METHODS.index(self.algorithm)
-        return *super().integers(), *own, _ACTIVATIONS.index(self.activation)
 
     def split_weight_shape(self, shape: SymbolicShape) -> tuple[Any, Any, SymbolicShape]:
         """The output channels, the input channels per group, and the kernel."""
@@ -69,7 +53,7 @@ class ConvOp(WindowOp):
 class Conv(ConvOp):
     """x, w, and optionally a bias -> y"""
 
-    kernel = "conv"
+    operation = "conv"
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         batch, _, sizes = self.split_shape(shapes[0])
@@ -93,7 +77,7 @@ class Conv(ConvOp):
 class ConvGradInput(ConvOp):
     """dy, w, the shape of x -> dx"""
 
-    kernel = "conv_grad_input"
+    operation = "conv_grad_input"
     shape_input: ClassVar[int | None] = 2
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
@@ -110,7 +94,7 @@ class ConvGradInput(ConvOp):
 class ConvTranspose(ConvGradInput):
     """ConvGradInput with an optional bias in place of the shape, which the options give."""
 
-    kernel = "conv_transpose"
+    operation = "conv_transpose"
     shape_input = None
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
@@ -126,7 +110,7 @@ class ConvTranspose(ConvGradInput):
 class ConvGradWeight(ConvOp):
     """x, dy, the shape of w -> dw"""
 
-    kernel = "conv_grad_weight"
+    operation = "conv_grad_weight"
     per_sample = ()
     shape_input = 2
 
@@ -145,13 +129,10 @@ class ConvGradWeight(ConvOp):
 class ChannelSum(NativeOp):
     """dy -> its sum over all but the channel axis, which is a bias's gradient"""
 
-    kernel = "channel_sum"
+    operation = "channel_sum"
     per_sample = ()
 
     channels_last: bool
-
-    def integers(self) -> Sequence[int]:
-        return (self.channels_last,)
 
     def results(self, inputs: Variables) -> list[Result]:
         return [Result(inputs[0].dtype, 1)]
@@ -381,8 +362,11 @@ def chosen_algorithms(node: Apply) -> dict[str, str]:
     """For a node of Conv whose shapes are static."""
     # These take no memory.
     arrays = [np.broadcast_to(np.zeros((), v.dtype), v.type.shape) for v in node.inputs[:2]]
-    [rows] = call.run(node.op.native()._replace(name="conv_methods"), arrays, [Result("int32", 2)])
-    names = ["+".join(METHODS[i] for i in dict.fromkeys(row)) for row in rows.tolist()]
+    spec = node.op.spec(node.inputs)._replace(operation="conv_methods")
+    [texts] = call.run(spec, arrays, [Result("uint8", 3)])
+    rows = texts.view(f"S{texts.shape[-1]}")[..., 0].astype(str)
+    names = ["+".join(dict.fromkeys(row)) for row in rows.tolist()]
+    # Users know the general one of the direct methods by that name.
     names = [name.replace("implicit_gemm", "direct") for name in names]
     return dict(zip(["forward", "grad_input", "grad_weight"], names, strict=True))
 

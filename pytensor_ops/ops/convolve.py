@@ -1,6 +1,5 @@
 """What a rewrite puts in place of PyTensor's `convolve1d` and `convolve2d`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pytensor.tensor as pt
@@ -8,10 +7,6 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 
 from pytensor_ops.ops._base import NativeOp, Variables, wide_integers, with_props
-
-# What a leading axis is to the two operands, in the order of Role in convolve/plan.h. An operand
-# has size 1 on an axis of the other alone, and the output on a summed one.
-ROLES = ("shared", "summed", "first", "second")
 
 
 def is_quicker_inline(signals: int, n: int, k: int, full: bool, is_static: bool) -> bool:
@@ -27,16 +22,15 @@ def is_quicker_inline(signals: int, n: int, k: int, full: bool, is_static: bool)
 class Convolve(NativeOp):
     """a, b, whether the mode is "full" -> their convolution over the last `rank` axes"""
 
-    kernel = "convolve"
+    operation = "convolve"
     per_sample = ()
     mode_input = 2
 
     rank: int
     may_transform: bool
+    # For each leading axis: "shared" by both operands, "summed" over, or of the "first" or the
+    # "second" alone. The other operand has size 1 there, as the output has on a summed one.
     roles: tuple[str, ...]
-
-    def integers(self) -> Sequence[int]:
-        return self.rank, self.may_transform, *map(ROLES.index, self.roles)
 
     def graph(self, inputs: Variables) -> Variables:
         from pytensor.tensor.signal import conv  # Only now, as PyTensor 3.0 imports SciPy for it.

@@ -4,7 +4,6 @@ A crop is linear in the image, with one weight matrix per axis. Its derivative b
 location or scale is the same crop with that matrix differentiated, which the prop `orders` says.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import pytensor.tensor as pt
@@ -33,9 +32,6 @@ class CropOp(NativeOp):
 
     patch_shape: tuple[int, ...]
     windowed: bool
-
-    def integers(self) -> Sequence[int]:
-        return len(self.patch_shape), self.windowed, *self.patch_shape
 
     def can_fold(self, batched: list[int]) -> bool:
         # Folding many glimpses of the same images would copy the images for each.
@@ -77,14 +73,16 @@ def _raised(orders: Orders, by: int) -> list[Orders]:
 class LinearCropOp(CropOp):
     orders: Orders
 
-    def integers(self) -> Sequence[int]:
-        return *super().integers(), *(count for order in self.orders for count in order)
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        location, scale = zip(*options.pop("orders"), strict=True)
+        return options | {"location_orders": location, "scale_orders": scale}
 
 
 class Crop(LinearCropOp):
     """x, geometry -> y"""
 
-    kernel = "crop"
+    operation = "crop"
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [(*shapes[0][:2], *self.patch_shape)]
@@ -100,7 +98,7 @@ class Crop(LinearCropOp):
 class CropGradImage(LinearCropOp):
     """dy, geometry, the shape of x -> dx"""
 
-    kernel = "crop_grad_image"
+    operation = "crop_grad_image"
     shape_input = -1
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
@@ -121,12 +119,12 @@ class CropGradImage(LinearCropOp):
 class CropGradGeometry(CropOp):
     """x, geometry, dy -> the `wanted` ones of dlocation and dscale, in one pass over x"""
 
-    kernel = "crop_grad_geometry"
+    operation = "crop_grad_geometry"
 
     wanted: tuple[int, ...]
 
-    def integers(self) -> Sequence[int]:
-        return *super().integers(), LOCATION in self.wanted, SCALE in self.wanted
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"by_location": LOCATION in self.wanted}
 
     def results(self, inputs: Variables) -> list[Result]:
         return [Result(inputs[0].dtype, 2)] * len(self.wanted)
@@ -157,17 +155,11 @@ class CropGradGeometry(CropOp):
 class CropWindow(NativeOp):
     """location, scale, the image's shape -> start, stop"""
 
-    kernel = "crop_window"
+    operation = "crop_window"
     per_sample = (0, 1, 2)
 
     patch_shape: tuple[int, ...]
     cutoff: float
-
-    def integers(self) -> Sequence[int]:
-        return len(self.patch_shape), *self.patch_shape
-
-    def reals(self) -> Sequence[float]:
-        return (self.cutoff,)
 
     def results(self, inputs: Variables) -> list[Result]:
         return [Result("int64", 2)] * 2

@@ -1,6 +1,5 @@
 """Horn-Schunck optical flow."""
 
-from collections.abc import Sequence
 
 import pytensor
 import pytensor.tensor as pt
@@ -42,12 +41,6 @@ class FlowOp(NativeOp):
     alpha: float
     iterations: int
 
-    def integers(self) -> Sequence[int]:
-        return (self.iterations,)
-
-    def reals(self) -> Sequence[float]:
-        return (self.alpha,)
-
     def output_count(self) -> int:
         return 2
 
@@ -61,7 +54,7 @@ class FlowOp(NativeOp):
 class HornSchunck(FlowOp):
     """frame0, frame1 -> u, v"""
 
-    kernel = "horn_schunck"
+    operation = "horn_schunck"
 
     def graph(self, inputs: Variables) -> Variables:
         frame0, frame1 = inputs
@@ -94,7 +87,7 @@ class HornSchunck(FlowOp):
 class HornSchunckGrad(FlowOp):
     """frame0, frame1, du, dv -> dframe0, and if `both`, the costlier dframe1"""
 
-    kernel = "horn_schunck_grad"
+    operation = "horn_schunck_grad"
 
     both: bool = True
 

@@ -1,7 +1,6 @@
 """im2col and col2im, each the other's adjoint."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,14 +19,11 @@ __all__ = ["col2im", "im2col"]
 class ColumnOp(WindowOp):
     kernel_size: tuple[int, ...]
 
-    def integers(self) -> Sequence[int]:
-        return *super().integers(), *self.kernel_size
-
 
 class Im2Col(ColumnOp):
     """x -> cols"""
 
-    kernel = "im2col"
+    operation = "im2col"
 
     def results(self, inputs: Variables) -> list[Result]:
         return [Result(inputs[0].dtype, 3)]
@@ -44,7 +40,7 @@ class Im2Col(ColumnOp):
 class Col2Im(ColumnOp):
     """cols, the shape of x -> x. That shape's batch is ignored, and its channels may be -1."""
 
-    kernel = "col2im"
+    operation = "col2im"
     shape_input = 1
 
     def results(self, inputs: Variables) -> list[Result]:

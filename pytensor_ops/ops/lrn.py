@@ -1,6 +1,7 @@
 """Local response normalisation."""
 
-from collections.abc import Sequence
+
+from typing import Any
 
 from pytensor.tensor import TensorLike, TensorVariable
 
@@ -18,9 +19,6 @@ class ChannelWindowOp(NativeOp):
     above: int
     channels_last: bool
 
-    def integers(self) -> Sequence[int]:
-        return self.channels_last, self.below, self.above
-
     def window_sum(self, x: TensorVariable) -> TensorVariable:
         return self.relative(ChannelWindowSum)(x)
 
@@ -32,7 +30,7 @@ class ChannelWindowOp(NativeOp):
 class ChannelWindowSum(ChannelWindowOp):
     """x -> its sums over the window. Higher derivatives are written with this."""
 
-    kernel = "channel_window_sum"
+    operation = "channel_window_sum"
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.mirrored_sum(upstream)]
@@ -44,14 +42,18 @@ class LRNOp(ChannelWindowOp):
     beta: float
     k: float
 
-    def reals(self) -> Sequence[float]:
-        return self.alpha / (self.below + self.above + 1), self.beta, self.k
+    @property
+    def gain(self) -> float:
+        return self.alpha / (self.below + self.above + 1)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"gain": self.gain}
 
 
 class LRN(LRNOp):
     """x -> y"""
 
-    kernel = "lrn"
+    operation = "lrn"
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(LRNGrad)(inputs[0], upstream)]
@@ -60,13 +62,13 @@ class LRN(LRNOp):
 class LRNGrad(LRNOp):
     """x, dy -> dx"""
 
-    kernel = "lrn_grad"
+    operation = "lrn_grad"
     per_sample = (0, 1)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         # sum(upstream * dx) is sum(dy * y'), where y' is y's change along `upstream`.
         x, dy = inputs
-        gain, beta, k = (x.type.numpy_dtype.type(value) for value in self.reals())
+        gain, beta, k = (x.type.numpy_dtype.type(value) for value in (self.gain, self.beta, self.k))
         base = k + gain * self.window_sum(x * x)
         factor = base**-beta
         slope = -2 * gain * beta * factor / base

@@ -1,6 +1,5 @@
 """The matrix product that a rewrite puts in place of PyTensor's, on the CPU."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pytensor.tensor as pt
@@ -14,15 +13,15 @@ from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_prop
 class MatMul(NativeOp):
     """a, b -> a @ b, for matrices or for stacks of them with equally many axes"""
 
-    kernel = "matmul"
+    operation = "matmul"
     per_sample = ()
     has_cuda = False
 
     # For each leading axis, whether a has it and whether b has. One that has not is broadcast.
     stacked: tuple[tuple[bool, bool], ...] = ()
 
-    def integers(self) -> Sequence[int]:
-        return [flag for pair in self.stacked for flag in pair]
+    def options(self) -> dict[str, Any]:
+        return {"in_first": [a for a, _ in self.stacked], "in_second": [b for _, b in self.stacked]}
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         a, b = shapes

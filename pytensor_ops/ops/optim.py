@@ -1,6 +1,5 @@
 """The Ops behind `po.optim`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from pytensor.gradient import grad_undefined
@@ -8,9 +7,6 @@ from pytensor.graph.basic import Apply
 
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
-
-# In the order of Rule in shared/optim.h.
-_RULES = ("sgd", "nesterov", "adagrad", "adadelta", "rmsprop", "centred rmsprop", "adam")
 
 
 class OptimiserOp(NativeOp):
@@ -33,19 +29,16 @@ class CheckGradients(OptimiserOp):
     Every step waits for this. So an error in any gradient comes before any parameter changes.
     """
 
-    kernel = "check_gradients"
+    operation = "check_gradients"
 
 
 @with_props
 class Step(OptimiserOp):
     """settings, gradient, parameter, *state -> parameter, *state"""
 
-    kernel = "optimiser_step"
+    operation = "optimiser_step"
 
-    rule: str
-
-    def integers(self) -> Sequence[int]:
-        return (_RULES.index(self.rule),)
+    rule: str  # One of kRuleNames in common_src/ops/optim.h.
 
     def make_node(self, *inputs: Any) -> Apply:
         # An update must have its variable's type, not one that knows more of the shape.

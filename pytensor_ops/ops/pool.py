@@ -1,7 +1,7 @@
 """Max and average pooling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import pytensor
@@ -23,9 +23,9 @@ class PoolOp(WindowOp):
     count_include_pad: bool = False
     summed: bool = False  # An average that divides by 1.
 
-    def integers(self) -> Sequence[int]:
-        count = 2 if self.summed else self.count_include_pad  # Count, in pool/problem.h.
-        return *super().integers(), self.ceil_mode, count, *self.kernel_size
+    def options(self) -> dict[str, Any]:
+        count = "one" if self.summed else "padded" if self.count_include_pad else "real"
+        return super().options() | {"count": count}
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         batch, channels, sizes = self.split_shape(shapes[0])
@@ -44,7 +44,7 @@ class MaxPool(PoolOp):
     the numbers of the "taps" that won.
     """
 
-    kernel = "max_pool"
+    operation = "max_pool"
 
     positions: str | None
 
@@ -77,7 +77,7 @@ class MaxPool(PoolOp):
 class MaxPoolByComparison(MaxPool):
     """As pytensor-ml's under Numba, where a NaN wins only from a window's first tap."""
 
-    kernel = "max_pool_by_comparison"
+    operation = "max_pool_by_comparison"
     has_cuda = False
 
 
@@ -91,7 +91,7 @@ class PoolGradOp(PoolOp):
 class MaxPoolGrad(PoolGradOp):
     """dy, the positions, the shape of x -> dx"""
 
-    kernel = "max_pool_grad"
+    operation = "max_pool_grad"
     per_sample = (0, 1)
 
     def differentiable(self, node: Apply) -> list[bool]:
@@ -106,7 +106,7 @@ class MaxPoolGrad(PoolGradOp):
 class MaxPoolSelect(PoolOp):
     """An array like x, the positions -> its values there. The adjoint of MaxPoolGrad."""
 
-    kernel = "max_pool_select"
+    operation = "max_pool_select"
     per_sample = (0, 1)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
@@ -117,7 +117,7 @@ class MaxPoolSelect(PoolOp):
 class TiedMaxPool(PoolOp):
     """x -> y, with Theano's gradient: every tied maximum takes all of it"""
 
-    kernel = "max_pool"
+    operation = "max_pool"
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(TiedMaxPoolGrad)(upstream, inputs[0], self(*inputs))]
@@ -126,7 +126,7 @@ class TiedMaxPool(PoolOp):
 class TiedMaxPoolGrad(PoolOp):
     """dy, x, y -> dx"""
 
-    kernel = "tied_max_pool_grad"
+    operation = "tied_max_pool_grad"
     per_sample = (0, 1, 2)
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
@@ -140,7 +140,7 @@ class TiedMaxPoolGrad(PoolOp):
 class TiedMaxPoolSelect(PoolOp):
     """An array like x, x, y -> its sum over each window's maxima. TiedMaxPoolGrad's adjoint."""
 
-    kernel = "tied_max_pool_select"
+    operation = "tied_max_pool_select"
     per_sample = (0, 1, 2)
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
@@ -154,7 +154,7 @@ class TiedMaxPoolSelect(PoolOp):
 class AvgPool(PoolOp):
     """x -> y"""
 
-    kernel = "avg_pool"
+    operation = "avg_pool"
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(AvgPoolGrad)(upstream, inputs[0].shape)]
@@ -163,7 +163,7 @@ class AvgPool(PoolOp):
 class AvgPoolGrad(PoolGradOp):
     """dy, the shape of x -> dx"""
 
-    kernel = "avg_pool_grad"
+    operation = "avg_pool_grad"
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(AvgPool)(upstream)]

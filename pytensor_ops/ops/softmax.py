@@ -1,7 +1,6 @@
 """Softmax and cross-entropy. One kernel computes them all, and their gradients."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
@@ -13,31 +12,17 @@ from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_prop
 
 __all__ = ["log_softmax", "softmax", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
 
-# In the order of Formula in shared/softmax.h.
-_FORMULAS = (
-    "softmax",
-    "log softmax",
-    "softmax gradient",
-    "log softmax gradient",
-    "loss",
-    "loss gradient",
-    "loss gradient of targets",
-    "sparse loss",
-    "sparse loss gradient",
-    "sparse loss gradient and loss",
-)
-
 
 @with_props
 class RowOp(NativeOp):
-    kernel = "softmax"
+    operation = "softmax"
     any_rank = True
-    formula: ClassVar[str]
+    formula: ClassVar[str]  # One of kFormulaNames in common_src/ops/softmax.h.
 
     axis: int  # Counted from the end, so that new leading axes leave it alone.
 
-    def integers(self) -> Sequence[int]:
-        return _FORMULAS.index(self.formula), self.axis
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"formula": self.formula}
 
     def row_sum(self, x: TensorVariable) -> TensorVariable:
         return x.sum(self.axis, keepdims=True)
@@ -90,8 +75,8 @@ class LogSoftmaxGrad(RowOp):
 class LossOp(RowOp):
     sparse: bool  # Whether input 1 is labels, rather than targets.
 
-    def integers(self) -> Sequence[int]:
-        return _FORMULAS.index("sparse " * self.sparse + self.formula), self.axis
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"formula": "sparse " * self.sparse + self.formula}
 
 
 class CrossEntropy(LossOp):

@@ -1,6 +1,6 @@
 """Records the native calls of the property tests, which check them against the references.
 
-A file is 8-byte words. A call is two texts, its integers and reals, and its inputs and outputs.
+A file is 8-byte words. A call is two texts, its options, and its inputs and outputs.
 Each of those starts with its length; a tensor is its type, its shape and its bytes.
 """
 
@@ -43,14 +43,12 @@ def record(path):
     real = call.run
     with path.open("wb") as file:
 
-        def recording(kernel, inputs, results):
+        def recording(spec, inputs, results):
             given = tensors(inputs)
-            outputs = real(kernel, inputs, results)
+            outputs = real(spec, inputs, results)
             if library.isa == "baseline":  # Arm's vectors have that width, and so its algorithms.
-                file.write(
-                    counted(f"{kernel.name}\0".encode()) + counted(f"{kernel.function}\0".encode())
-                )
-                file.write(numbers(kernel.integers, "int64") + numbers(kernel.reals, "float64"))
+                file.writelines(counted(f"{name}\0".encode()) for name in spec[:2])
+                file.write(counted(spec.options))
                 file.write(given + tensors(outputs))
             return outputs
 

@@ -9,18 +9,14 @@
 #include <vector>
 
 #include "common_src/python.h"
-#include "cpu_src/runtime/kernel.h"
-#include "cuda_src/host/session.h"
 
 using po::i64;
 
 extern "C" {
-const po::Kernel* po_kernels();
-void po_use_kernels(const po::Kernel*);
+const void* po_kernels();
+void po_use_kernels(const void*);
 void po_use_python(const po::PythonFunctions*);
 }
-
-void po::cuda::run(const po_call&, i64) { po::fail(PO_RUNTIME_ERROR, "built without CUDA"); }
 
 namespace {
 
@@ -85,7 +81,11 @@ int main(int, char** arguments) {
   std::map<std::string, int> passed;
   int failures = 0;
   for (cursor = bytes.data(); cursor < bytes.data() + bytes.size();) {
-    po_call call{counted<char>(), counted<char>(), counted<i64>(), counted<double>()};
+    po_call call{
+        counted<char>(),
+        counted<char>(),
+    };
+    call.options = counted<po_option>(&call.n_options), call.n_options /= sizeof(po_option);
     Tensors inputs, expected;
     std::vector<po_tensor> outputs = expected.tensors;
     std::vector<std::vector<i64>> shapes = expected.strides;
@@ -94,11 +94,11 @@ int main(int, char** arguments) {
     }
     call.n_inputs = inputs.tensors.size(), call.inputs = inputs.tensors.data();
     call.n_outputs = outputs.size(), call.outputs = outputs.data();
-    if (po_allocate_and_run_cpu(&call) != PO_OK) return std::puts(po_error_message()), 1;
+    if (po_allocate_and_run(&call, po_run_cpu) != PO_OK) return std::puts(po_error_message()), 1;
     for (size_t i = 0; i < outputs.size(); ++i) {
       const bool good = matches(outputs[i], expected.tensors[i], expected.bytes[i]);
-      if (!good) std::printf("%s: output %zu of %s differs\n", call.function, i, call.kernel);
-      failures += !good, passed[call.kernel] += good;
+      if (!good) std::printf("%s: output %zu of %s differs\n", call.function, i, call.operation);
+      failures += !good, passed[call.operation] += good;
       po_free(outputs[i].data);
     }
   }

@@ -123,7 +123,7 @@ def test_a_thread_that_python_did_not_start():
     # As a sampler written in Rust calls Numba's code.
     y, node = np.empty_like(X), lrn_function("cuda").maker.fgraph.outputs[0].owner
     operand = call.Operand("float64", X.shape, X)
-    described = call.validated(node.op.native(), [operand], node.op.results(node.inputs))
+    described = call.validated(node.op.spec(node.inputs), [operand], node.op.results(node.inputs))
     described.outputs[0].data = y.ctypes.data
     libc, thread, status = ctypes.CDLL(None), ctypes.c_ulong(), ctypes.c_long()
     libc.pthread_create(ctypes.byref(thread), None, core.po_run_cuda, ctypes.byref(described))

@@ -13,12 +13,13 @@ from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
 from pytensor_ops._native import library
-from pytensor_ops.ops.conv import METHODS, chosen_algorithms
+from pytensor_ops.ops.conv import chosen_algorithms
 from tests import reference
 from tests import strategies as some
 from tests.backends import PERFORM, TOLERANCE, assert_close, forcing, using_isa
 
-ALGORITHMS, TRANSFORMS = METHODS[2:], ("polyphase", "winograd", "fft")
+TRANSFORMS = "polyphase", "winograd", "fft"
+ALGORITHMS = "implicit_gemm", "pointwise", "planar", "depthwise", *TRANSFORMS
 
 
 def using(algorithm, function="conv", **options):

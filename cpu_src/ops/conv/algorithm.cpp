@@ -16,8 +16,8 @@ Choice<T> cheapest(const Problem& problem, Direction direction) {
   const auto weigh = [&](Method method, const Algorithm<T>& algorithm) {
     return Choice<T>{method, algorithm, algorithm.cycles(problem, direction)};
   };
-  Choice<T> best = weigh(Method::kDirect, direct<T>());
-  const bool free = problem.method == Method::kAuto || problem.method == Method::kPlain;
+  Choice<T> best = weigh(Method::kImplicitGemm, implicit_gemm<T>());
+  const bool free = problem.method == Method::kAuto || problem.method == Method::kDirect;
   if (free && best.cycles < kLeastCyclesToChoose) return best;
   const std::pair<Method, Algorithm<T>> others[] = {
       {Method::kPointwise, pointwise<T>()}, {Method::kPlanar, planar<T>()},
@@ -26,7 +26,7 @@ Choice<T> cheapest(const Problem& problem, Direction direction) {
   for (const auto& [method, algorithm] : others) {
     // Polyphase pads the filter with zeros, which would spread a NaN.
     const bool allowed = problem.method == Method::kAuto ||
-                         (free ? method < Method::kPolyphase : method == problem.method);
+                         (free ? sums_plain_products(method) : method == problem.method);
     if (!allowed) continue;
     const Choice<T> other = weigh(method, algorithm);
     if (other.cycles < (free ? best.cycles : kUnsuitable)) best = other;
@@ -48,14 +48,14 @@ Method run_cheapest(Problem problem, Direction direction, const T* first, const 
     return choice.method;
   };
   const Choice<T> cheapest = choose<T>(problem, direction);
-  if (cheapest.method < Method::kPolyphase) return run(cheapest);
+  if (sums_plain_products(cheapest.method)) return run(cheapest);
   // A transform's values are up to billions of times larger or smaller than its operands', so near
   // either end of the type's range only plain products will do.
   const Magnitudes<T> operands(problem, direction, first, second);
   if (!operands.are_tiny() && !(overflows([&] { run(cheapest); }) && operands.are_huge())) {
     return cheapest.method;
   }
-  problem.method = Method::kPlain;
+  problem.method = Method::kDirect;
   return run(choose<T>(problem, direction));
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "common_src/ops/conv.h"
+#include "cpu_src/simd/activation.h"
 #include "cpu_src/simd/vector.h"
 
 namespace po::conv {
@@ -43,7 +44,7 @@ Algorithm<T> algorithm_of() {
 }
 
 template <class T>
-Algorithm<T> direct();
+Algorithm<T> implicit_gemm();
 template <class T>
 Algorithm<T> pointwise();
 template <class T>

@@ -329,14 +329,14 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
 }  // namespace
 
 template <class T>
-Algorithm<T> direct() {
+Algorithm<T> implicit_gemm() {
   return {[](const Problem& problem, Direction direction) {
             return Plan(problem, direction, sizeof(T), true).cycles;
           },
           correlate<T, Direction::kForward>, correlate<T, Direction::kInput>, backward_weight<T>};
 }
 
-template Algorithm<float> direct();
-template Algorithm<double> direct();
+template Algorithm<float> implicit_gemm();
+template Algorithm<double> implicit_gemm();
 
 }  // namespace po::conv

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common_src/ops/conv.h"
+#include "cpu_src/simd/copy.h"
 
 namespace po::conv {
 

@@ -1,8 +1,8 @@
 // Convolutions of signals that a layer's kernels would do badly.
 #pragma once
 
+#include "common_src/ops/convolve/plan.h"
 #include "cpu_src/operation.h"
-#include "cpu_src/ops/convolve/plan.h"
 
 namespace po::convolve {
 

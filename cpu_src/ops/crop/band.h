@@ -4,14 +4,10 @@
 #include <vector>
 
 #include "common_src/arithmetic.h"
+#include "common_src/ops/crop.h"
 #include "cpu_src/simd/math.h"
 
 namespace po::crop {
-
-// How often the weights are differentiated; at most twice in all.
-struct Order {
-  i64 location, scale;
-};
 
 // With m = min(scale, 1) and u = (i - centre) / sigma, a weight is m * g(u), where g is twice
 // the normal density; g' = -u * g and g'' = (u**2 - 1) * g.

@@ -41,8 +41,8 @@ using Strides = std::array<i64, kMostRank + 1>;
 template <class T>
 class Chain {
  public:
-  Chain(const po_call& call, const Shape& x)
-      : call_(call), options_(call), x_(x), last_(options_.rank - 1) {}
+  Chain(const po_call& call, const Params& params, const Shape& x)
+      : call_(call), params_(params), x_(x), last_(params_.rank - 1) {}
 
   // Places the bands for a sample. False if its geometry is not usable.
   bool place(i64 n) {
@@ -51,10 +51,10 @@ class Chain {
                    scale = element<T>(call_.inputs[2], n, d);
       if (!usable(location, scale)) return false;
       Range window{0, x_[d + 2]};
-      if (options_.windowed) {
+      if (params_.windowed) {
         window = {element<i64>(call_.inputs[3], n, d), element<i64>(call_.inputs[4], n, d)};
       }
-      bands_[d].place(location, scale, options_.patch[d], window);
+      bands_[d].place(location, scale, params_.patch[d], window);
     }
     return true;
   }
@@ -76,12 +76,12 @@ class Chain {
 
   // As many as keep the stages in cache.
   i64 channels_at_once() const {
-    return std::max(1.0, kStageBytes / sizeof(T) / (options_.patch[0] * inner(0)));
+    return std::max(1.0, kStageBytes / sizeof(T) / (params_.patch[0] * inner(0)));
   }
 
   void crop(const T* x, const Strides& strides, i64 channels, T* y) {
     forward(x, strides, channels);
-    const i64 width = outer(last_), patch = options_.patch[last_];
+    const i64 width = outer(last_), patch = params_.patch[last_];
     T* result = patch_.get(patch * padded(width));
     gather<T>(bands_[last_], weights_[last_], {stages_[last_], padded(width)},
               {result, padded(width)}, width);
@@ -126,7 +126,7 @@ class Chain {
 
   // Stage d is (outer, size, inner), and stage d + 1 is (outer, patch, inner).
   i64 outer(int d) const {
-    return d == 0 ? channels_ : checked_product(outer(d - 1), options_.patch[d - 1]);
+    return d == 0 ? channels_ : checked_product(outer(d - 1), params_.patch[d - 1]);
   }
   i64 inner(int d) const { return d == last_ ? 1 : size(d + 1) * inner(d + 1); }
 
@@ -140,7 +140,7 @@ class Chain {
   // that make up an axis other than the last. Stage 0 is the image, with its own strides.
   template <class Body>
   void for_each_slab(int d, const Strides& strides, const Body& body) const {
-    const i64 count = outer(d), width = inner(d), patch = options_.patch[d];
+    const i64 count = outer(d), width = inner(d), patch = params_.patch[d];
     for (i64 o = 0; o < count; ++o) {
       if (d > 0) {
         body(o * size(d) * width, width, o * patch * width, width);
@@ -181,7 +181,7 @@ class Chain {
   }
 
   const T* stage_patch(const T* dy) {
-    const i64 width = outer(last_), patch = options_.patch[last_];
+    const i64 width = outer(last_), patch = params_.patch[last_];
     T* turned = patch_.get(patch * padded(width));
     transpose(turned, padded(width), dy, patch, width, patch);
     return turned;
@@ -209,7 +209,7 @@ class Chain {
   }
 
   const po_call& call_;
-  const Options options_;
+  const Params params_;
   const Shape& x_;
   const int last_;
   Band<T> bands_[kMostRank];

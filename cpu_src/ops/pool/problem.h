@@ -1,7 +1,7 @@
-// A validated pooling, and the algorithms that serve it.
+// The algorithms that serve a validated pooling.
 #pragma once
 
-#include "common_src/window.h"
+#include "common_src/ops/pool.h"
 #include "cpu_src/runtime/tiling.h"
 #include "cpu_src/simd/vector.h"
 
@@ -19,20 +19,6 @@ PO_INLINE void for_each_in(const Box& box, const Body& body) {
     }
   }
 }
-
-// What an average divides by: the taps inside x, those in the padding too, or 1 for a sum.
-enum class Count { kReal, kPadded, kOne };
-
-struct Problem {
-  i64 batch, channels;
-  Window window;
-  Count count;
-  bool channels_last;
-
-  // Channels first, the batch and the channels are one axis of planes in a single sample.
-  i64 samples() const { return channels_last ? batch : 1; }
-  i64 planes() const { return channels_last ? channels : batch * channels; }
-};
 
 // Strides of the contiguous input or output, in elements.
 struct Layout {

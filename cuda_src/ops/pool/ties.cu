@@ -43,14 +43,14 @@ __global__ void __launch_bounds__(kThreads, 2) route_ties(const __grid_constant_
 }  // namespace po::cuda
 
 #else
+#include "common_src/ops/pool.h"
+
 namespace po::cuda {
 namespace {
 
 template <bool kBackward>
 void route(Session& session, const po_call& call) {
-  const WindowOptions options(call);
-  const Window window =
-      options.slide(call.inputs[1], Shape(options.extra + 2, options.rank), options.extra[0]);
+  const Window window = pool::problem_of(pool::Params(call), call.inputs[1]).window;
   const i64 size = Shape(call.outputs[0]).elements();
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);

@@ -29,7 +29,7 @@ def _output_shapes(fw: Framework, node: Apply, inputs: Sequence[Any]) -> list[An
         values = None if values is None else values.astype("int64")
         shape = np.shape(value if values is None else values)
         operands.append(call.Operand(variable.dtype, tuple(shape), values))
-    return call.infer(op.native(), operands, op.results(node.inputs))
+    return call.infer(op.spec(node.inputs), operands, op.results(node.inputs))
 
 
 def _function(fw: Framework, funcify: Any, node: Apply) -> Function:

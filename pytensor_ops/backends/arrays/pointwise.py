@@ -24,8 +24,7 @@ def _window_sum(fw: Framework, op: lrn.ChannelWindowOp, shape: Shape, x: Array) 
 
 @formula(lrn.LRN)
 def _lrn(fw: Framework, op: lrn.LRNOp, shape: Shape, x: Array) -> Array:
-    gain, beta, k = op.reals()
-    return x * (k + gain * _window_sum(fw, op, shape, x * x)) ** -beta
+    return x * (op.k + op.gain * _window_sum(fw, op, shape, x * x)) ** -op.beta
 
 
 @formula(lrn.LRNGrad)

@@ -42,7 +42,7 @@ class _Validated:
 
     def __init__(self, node: Apply, inputs: Sequence[Any]) -> None:
         self.operands, results = _operands(inputs), node.op.results(node.inputs)
-        made = call.validated(node.op.native(), self.operands, results)
+        made = call.validated(node.op.spec(node.inputs), self.operands, results)
         self.pointer = ctypes.pointer(made)
         self.inputs = [(i, made.inputs[i]) for i, x in enumerate(inputs) if hasattr(x, "pointer")]
         for i, tensor in self.inputs:
@@ -80,7 +80,7 @@ class Launcher:
             tensor.data = inputs[i].pointer
         for tensor, output in zip(validated.outputs, outputs, strict=True):
             tensor.data = output.pointer
-        if status := core.po_launch_cuda(validated.pointer, outputs[0].gpu.card):
+        if status := core.po_launch_cuda(validated.pointer, ctypes.byref(outputs[0].gpu.native)):
             raise call.last_error(status)
         return outputs
 
@@ -103,7 +103,7 @@ def _checking_values(launch: Launcher, context: Context) -> Callable[..., list[A
     def explain(operands: list[call.Operand], unread: dict[int, DeviceArray]) -> None:
         for i, array in unread.items():
             operands[i] = operands[i]._replace(values=array.get())
-        call.infer(node.op.native(), operands, node.op.results(node.inputs))
+        call.infer(node.op.spec(node.inputs), operands, node.op.results(node.inputs))
 
     def run(*inputs: Any) -> list[Any]:
         validated = launch.validated(inputs)

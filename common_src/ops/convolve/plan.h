@@ -6,29 +6,13 @@
 
 #include "common_src/ops/conv.h"
 #include "common_src/ops/convolve.h"
+#include "common_src/strides.h"
 
 namespace po::convolve {
 
-// What a leading axis is to the two operands, in the order of ROLES in ops/convolve.py.
-enum Role : i64 { kShared, kSummed, kOfFirst, kOfSecond };
-
-// Integers: the rank, whether a transform is allowed, and each leading axis's role.
-// Inputs: the two operands, and whether the mode is "full".
-struct Options {
-  explicit Options(const po_call& call)
-      : rank(call.integers[0]),
-        leading(call.inputs[0].ndim - rank),
-        may_transform(call.integers[1]),
-        roles(call.integers + 2) {}
-
-  const int rank, leading;
-  const bool may_transform;
-  const i64* const roles;
-};
-
 // A tensor with its leading axes sorted by role. Those of other roles have size 1.
 struct Arranged : po_tensor {
-  Arranged(const po_tensor& from, const Options& options, std::initializer_list<Role> order,
+  Arranged(const po_tensor& from, const Params& params, std::initializer_list<Role> order,
            bool reversed)
       : po_tensor{from.data, from.dtype, 0, own_shape, own_strides} {
     const auto take = [&](int d) {
@@ -36,11 +20,11 @@ struct Arranged : po_tensor {
       source[ndim++] = d;
     };
     for (const Role role : order) {
-      for (int d = 0; d < options.leading; ++d) {
-        if (options.roles[d] == role) take(d);
+      for (int d = 0; d < params.leading; ++d) {
+        if (params.roles[d] == role) take(d);
       }
     }
-    for (int d = options.leading; d < from.ndim; ++d) {
+    for (int d = params.leading; d < from.ndim; ++d) {
       take(d);
       if (!reversed) continue;
       data = static_cast<char*>(data) + (from.shape[d] - 1) * from.strides[d];
@@ -56,10 +40,11 @@ struct Arranged : po_tensor {
 class Plan {
  public:
   // Results with fewer products than `least_for_weights` always take the forward form.
-  Plan(const po_call& call, double least_for_weights) : call_(call), options_(call) {
+  Plan(const po_call& call, const Params& params, double least_for_weights)
+      : call_(call), params_(params) {
     const po_tensor &a = call.inputs[0], &b = call.inputs[1];
     const auto area = [&](const po_tensor& t) {
-      return t.shape[t.ndim - 1] * (options_.rank > 1 ? t.shape[t.ndim - 2] : 1);
+      return t.shape[t.ndim - 1] * (params_.rank > 1 ? t.shape[t.ndim - 2] : 1);
     };
     const bool swapped = area(b) > area(a);
     image_ = swapped ? &b : &a, filter_ = swapped ? &a : &b;
@@ -73,8 +58,8 @@ class Plan {
              {1, 1},
              *static_cast<const bool*>(call.inputs[2].data),
              true,
-             options_.rank > 1};
-    for (int d = 1; d <= options_.rank; ++d) {
+             params_.rank > 1};
+    for (int d = 1; d <= params_.rank; ++d) {
       sizes.in[2 - d] = image_->shape[a.ndim - d], sizes.taps[2 - d] = filter_->shape[a.ndim - d];
       sizes.out[2 - d] = call.outputs[0].shape[a.ndim - d];
     }
@@ -92,13 +77,13 @@ class Plan {
   i64 result_size() const { return planes() * sizes.out[0] * sizes.out[1]; }
 
   Arranged image() const {
-    if (for_weights) return {*image_, options_, {kSummed, kShared, of_image_}, reverse_image_};
-    return {*image_, options_, {of_image_, kShared, kSummed}, false};
+    if (for_weights) return {*image_, params_, {kSummed, kShared, of_image_}, reverse_image_};
+    return {*image_, params_, {of_image_, kShared, kSummed}, false};
   }
 
   Arranged filter() const {
-    if (for_weights) return {*filter_, options_, {kSummed, kShared, of_filter_}, reverse_filter_};
-    return {*filter_, options_, {kShared, of_filter_, kSummed}, reverse_filter_};
+    if (for_weights) return {*filter_, params_, {kSummed, kShared, of_filter_}, reverse_filter_};
+    return {*filter_, params_, {kShared, of_filter_, kSummed}, reverse_filter_};
   }
 
   // The copy from the layer's result to the output, by the output's axes. Returns whether the
@@ -106,8 +91,8 @@ class Plan {
   bool to_output(CopyAxis* axes) const {
     const po_tensor& output = call_.outputs[0];
     const Arranged result =
-        for_weights ? Arranged{output, options_, {kShared, of_filter_, of_image_}, false}
-                    : Arranged{output, options_, {of_image_, kShared, of_filter_}, false};
+        for_weights ? Arranged{output, params_, {kShared, of_filter_, of_image_}, false}
+                    : Arranged{output, params_, {of_image_, kShared, of_filter_}, false};
     for (i64 d = output.ndim - 1, stride = 1; d >= 0; stride *= output.shape[d--]) {
       axes[d] = {output.shape[d], stride, stride};
     }
@@ -134,8 +119,8 @@ class Plan {
             window,
             sizes.flip,
             false,
-            options_.may_transform && scipy_would_transform() ? conv::Method::kAuto
-                                                              : conv::Method::kPlain,
+            params_.may_transform && scipy_would_transform() ? conv::Method::kAuto
+                                                             : conv::Method::kDirect,
             Activation::kNone};
   }
 
@@ -157,14 +142,14 @@ class Plan {
 
   i64 count(const po_tensor& tensor, Role role) const {
     i64 product = 1;
-    for (int d = 0; d < options_.leading; ++d) {
-      if (options_.roles[d] == role) product *= tensor.shape[d];
+    for (int d = 0; d < params_.leading; ++d) {
+      if (params_.roles[d] == role) product *= tensor.shape[d];
     }
     return product;
   }
 
   const po_call& call_;
-  const Options options_;
+  const Params& params_;
   const po_tensor *image_, *filter_;
   Role of_image_, of_filter_;
   bool reverse_image_, reverse_filter_;
