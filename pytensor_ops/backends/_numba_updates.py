@@ -16,7 +16,7 @@ from pytensor.link.numba.linker import NumbaLinker
 from pytensor.tensor import TensorType
 from wrapt import patch_function_wrapper
 
-from pytensor_ops.ops.optim import OptimiserOp
+from pytensor_ops.ops._base import NativeOp
 
 # Up to this many updated arrays, one function compiles as fast.
 _MOST_TOGETHER = 30
@@ -26,16 +26,21 @@ Compiled = Callable[..., Sequence[Any]]
 Part = tuple[Compiled, list[Variable], list[Variable]]
 
 
+def _belongs_to_updates(node: Apply) -> bool:
+    """An update, or a check that updates wait for."""
+    return isinstance(node.op, NativeOp) and (node.op.is_update or node.op.only_checks)
+
+
 def _late_nodes(fgraph: FunctionGraph) -> list[Apply]:
     """The optimiser's nodes and those that must follow them, in order. Empty if not worth it."""
-    steps = [node for node in fgraph.apply_nodes if isinstance(node.op, OptimiserOp)]
+    steps = [node for node in fgraph.apply_nodes if _belongs_to_updates(node)]
     if sum(len(node.outputs) for node in steps) <= _MOST_TOGETHER:
         return []
     late: dict[Apply, None] = {}
     orderings = fgraph.orderings()
     for node in fgraph.toposort():
         before = [*(variable.owner for variable in node.inputs), *orderings.get(node, ())]
-        if isinstance(node.op, OptimiserOp) or any(other in late for other in before):
+        if _belongs_to_updates(node) or any(other in late for other in before):
             late[node] = None
     # Other types change on their way through Python.
     crossing = (variable for node in late for variable in (*node.inputs, *node.outputs))
@@ -60,7 +65,7 @@ def _in_parts(
     alike: dict[Any, Compiled] = {}
     for node in late:
         # An optimiser's kernel does not depend on static shapes.
-        loose = isinstance(node.op, OptimiserOp)
+        loose = _belongs_to_updates(node)
         key = node.op, *((v.dtype, v.ndim) if loose else v.type for v in node.inputs)
         if key not in alike:
             alone = Apply(

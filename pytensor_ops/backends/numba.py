@@ -19,18 +19,18 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 from pytensor.graph.basic import Apply
+from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import (
     numba_funcify_and_cache_key,
     numba_njit,
     register_funcify_and_cache_key,
 )
-from pytensor.tensor.signal.conv import Convolve1d
 
 from pytensor_ops._native import library
 from pytensor_ops._native.call import ERRORS, CallSpec, Result, dtype_code, last_error
 from pytensor_ops.backends import _numba_failures, _numba_updates  # noqa: F401
 from pytensor_ops.ops._base import NativeOp
-from pytensor_ops.ops.convolve import Convolve, is_quicker_inline
+from pytensor_ops.ops._declarations import Shortcut
 
 llvmlite.binding.load_library_permanently(str(library.find("core")))
 
@@ -185,6 +185,22 @@ def _make_intrinsic(spec: CallSpec, results: Sequence[Result]) -> Any:
     return call_native
 
 
+def _with_shortcut(native: Any, shortcut: Shortcut, node: Apply, kwargs: Any) -> tuple[Any, str]:
+    inline, inline_key = numba_funcify_and_cache_key(shortcut.op, node=node, **kwargs)
+    inputs = [f"x{i}" for i in range(len(node.inputs))]
+    # PyTensor's loops take a scalar as a number.
+    plain = [x if v.ndim else f"{x}.item()" for x, v in zip(inputs, node.inputs, strict=True)]
+    source = f"""def inline_or_native({", ".join(inputs)}):
+        if is_quicker({shortcut.arguments}):
+            return inline({", ".join(plain)})
+        return native({", ".join(inputs)})
+    """
+    rule = shortcut.is_quicker
+    names = {"inline": inline, "native": native, "is_quicker": numba_njit(rule, inline="always")}
+    function = numba_njit(compile_numba_function_src(source, "inline_or_native", names))
+    return function, repr((inline_key, source, rule.__code__.co_code, rule.__code__.co_consts))
+
+
 @register_funcify_and_cache_key(NativeOp)
 def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
     spec, results = op.spec(node.inputs), op.results(node.inputs)
@@ -194,27 +210,9 @@ def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., An
     def native_op(*inputs: Any) -> Any:
         return call_native(inputs)
 
+    function, shortcut_key = native_op, ""
+    if op.device == "cpu" and (shortcut := op.numba_shortcut(node)):
+        function, shortcut_key = _with_shortcut(native_op, shortcut, node, kwargs)
     key = _SOURCE_HASH.copy()
-    key.update(repr((spec, results)).encode())
-    return native_op, key.hexdigest()
-
-
-@register_funcify_and_cache_key(Convolve)
-def _funcify_convolve(op: Convolve, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    """Two short signals keep PyTensor's own loop, which needs no call to the library."""
-    native, key = _funcify(op, node)
-    if node.outputs[0].ndim > 1 or op.device != "cpu":
-        return native, key
-    inline, inline_key = numba_funcify_and_cache_key(Convolve1d(), node=node, **kwargs)
-    is_static = any(v.type.shape != (None,) for v in node.inputs[:2])
-
-    is_short = numba_njit(is_quicker_inline, inline="always")
-    rule = is_quicker_inline.__code__.co_code, is_quicker_inline.__code__.co_consts
-
-    @numba_njit
-    def inline_or_native(a: Any, b: Any, full: Any) -> Any:
-        if is_short(1, a.size, b.size, full.item(), is_static):
-            return inline(a, b, full.item())
-        return native(a, b, full)
-
-    return inline_or_native, sha256(repr((key, inline_key, is_static, rule)).encode()).hexdigest()
+    key.update(repr((spec, results, shortcut_key)).encode())
+    return function, key.hexdigest()

@@ -11,13 +11,13 @@ from pytensor.graph.fg import FunctionGraph, Output
 from pytensor_ops.cuda import _host_steps
 from pytensor_ops.cuda._lower import Context, Place, Step, lower
 from pytensor_ops.cuda._status import Status
-from pytensor_ops.ops import optim
+from pytensor_ops.ops._base import is_update
 
 
 def _is_last(fgraph: FunctionGraph, node: Apply) -> bool:
     """Whether it is an optimiser's step whose results nothing else computes with."""
     users = (user for output in node.outputs for user, _ in fgraph.clients[output])
-    return isinstance(node.op, optim.Step) and all(isinstance(user.op, Output) for user in users)
+    return is_update(node) and all(isinstance(user.op, Output) for user in users)
 
 
 def _schedule(fgraph: FunctionGraph) -> list[Apply]:

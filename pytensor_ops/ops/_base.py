@@ -21,6 +21,14 @@ from pytensor_ops._native import call
 from pytensor_ops._native.call import CallSpec, Operand, Result
 from pytensor_ops._native.options import pack
 from pytensor_ops.ops import _c_code
+from pytensor_ops.ops._declarations import (
+    Batching,
+    Convolution,
+    Integers,
+    PerSample,
+    Shortcut,
+    Uses,
+)
 
 Variables = Sequence[TensorVariable]
 SymbolicShape = Sequence[Any]
@@ -60,25 +68,43 @@ def is_disconnected(variable: Variable) -> bool:
 class NativeOp(COp):
     """An Op that a kernel of the native library validates and computes.
 
-    A subclass names its `operation`, lists its props, and gives `output_shapes` and `gradients`.
+    A subclass names its `operation`, lists its props, declares its `batching` and any
+    `integer_inputs`, and gives `output_shapes` and `gradients`.
     """
 
     # The name of its validation and its kernels in the native library.
     operation: ClassVar[str]
-    # The inputs whose first axis is the outputs' batch axis, where the Op has as many.
-    per_sample: ClassVar[tuple[int, ...]] = (0,)
-    # The input that holds the shape of an array which the Op does not otherwise need.
-    shape_input: ClassVar[int | None] = None
-    # Another input whose values the outputs' shapes depend on.
-    mode_input: ClassVar[int | None] = None
-    # Whether it takes any leading axes, the same on every input, and so needs no batch axis.
-    any_rank: ClassVar[bool] = False
-    # False only for an Op that a rewrite makes for the CPU.
-    has_cuda: ClassVar[bool] = True
+    # Required: with a default, an Op that mixes its samples would be vectorised wrongly.
+    batching: ClassVar[Batching | PerSample]
+    # Whether it gives the new values of stored arrays. Such a step waits for everything else, so
+    # that it can work in place and a failure elsewhere changes nothing.
+    is_update: ClassVar[bool] = False
+    # Whether it only validates, and returns input 0.
+    only_checks: ClassVar[bool] = False
 
     function: str  # The public function that errors name.
     device: str = "cpu"  # Users' graphs name none: the rewrite cuda_ops sets it.
     overwrites: tuple[tuple[int, int], ...] = ()  # Those of `may_overwrite` that a rewrite chose.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if hasattr(cls, "operation") and not hasattr(cls, "batching"):
+            raise TypeError(f"{cls.__name__} must declare its `batching`: see ops/_declarations.py")
+
+    @property
+    def has_cuda(self) -> bool:
+        """False only for an Op that a rewrite makes for the CPU."""
+        return True
+
+    def integer_inputs(self) -> Uses:
+        """The use of each input that may not be a float, by its position. -1 is the last."""
+        return {}
+
+    def numba_shortcut(self, node: Apply) -> Shortcut | None:
+        return None
+
+    def as_convolution(self, node: Apply) -> Convolution | None:
+        return None
 
     @property
     def destroy_map(self) -> dict[int, list[int]]:
@@ -93,7 +119,7 @@ class NativeOp(COp):
         return [Result(inputs[0].dtype, inputs[0].ndim)]
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        """Each output's symbolic shape, from the inputs' and the one that `shape_input` holds."""
+        """Each output's symbolic shape, from the inputs' and any that an input holds."""
         return [shapes[0]]
 
     def graph(self, inputs: Variables) -> Variables:
@@ -158,13 +184,25 @@ class NativeOp(COp):
         in_place = ", in place" if self.overwrites else ""
         return f"{type(self).__name__}{{{self.function}{device}{in_place}}}"
 
+    def uses(self, inputs: Sequence[Any]) -> Uses:
+        """`integer_inputs`, with no negative positions."""
+        return {i % len(inputs): use for i, use in self.integer_inputs().items()}
+
     def shape_index(self, inputs: Sequence[Any]) -> int | None:
-        return None if self.shape_input is None else self.shape_input % len(inputs)
+        """The position of the input that holds a shape, if there is one."""
+        return next((i for i, use in self.uses(inputs).items() if use is Integers.SHAPE), None)
 
     def make_node(self, *inputs: Any) -> Apply:
         tensors = [pt.as_tensor_variable(value) for value in inputs]
+        uses = self.uses(tensors)
+        for i, tensor in enumerate(tensors):
+            if i not in uses and not tensor.dtype.startswith("float"):
+                raise TypeError(
+                    f"{self.function}: input {i} is {tensor.dtype}, so it must be cast to a float "
+                    f"or declared in {type(self).__name__}.integer_inputs"
+                )
         operands = [
-            Operand(t.dtype, t.type.shape, _known_values(t, i == self.shape_index(tensors)))
+            Operand(t.dtype, t.type.shape, _known_values(t, uses.get(i) is Integers.SHAPE))
             for i, t in enumerate(tensors)
         ]
         results = self.results(tensors)
@@ -233,7 +271,11 @@ class NativeOp(COp):
 
     def can_fold(self, batched: list[int]) -> bool:
         """Whether extra leading axes on these inputs are better merged into the batch."""
-        return bool(batched) and all(i in self.per_sample for i in batched)
+        return isinstance(self.batching, PerSample) and all(i in self.batching for i in batched)
+
+
+def is_update(node: Apply) -> bool:
+    return isinstance(node.op, NativeOp) and node.op.is_update
 
 
 def _known_values(tensor: TensorVariable, is_shape: bool) -> np.ndarray | None:

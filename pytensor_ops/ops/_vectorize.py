@@ -11,6 +11,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
 from pytensor_ops.ops._base import NativeOp, sizes_of, wide_integers
+from pytensor_ops.ops._declarations import Batching, PerSample
 
 
 def _single_shape(shapes: TensorVariable) -> TensorVariable:
@@ -56,15 +57,15 @@ def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
     batched = [i for i, count in enumerate(extra) if count]
     if not batched:
         return op.make_node(*inputs)
-    if op.any_rank:
+    if op.batching is Batching.ANY_RANK:
         leading = _leading_sizes(inputs, extra)
         return op.make_node(*map(partial(_spread, leading=leading), inputs, extra))
-    if not op.can_fold(batched):
+    if not isinstance(op.batching, PerSample) or not op.can_fold(batched):
         return vectorize_node_fallback(op, node, *inputs)
 
     leading = _leading_sizes(inputs, extra)
     batch = sizes_of(inputs[0])[extra[0]]
-    for i in op.per_sample:
+    for i in op.batching:
         if i >= len(inputs) or (node.inputs[i].ndim == 1 and not extra[i]):
             continue
         if node.inputs[i].ndim == 1:  # One row, which stood for every sample.

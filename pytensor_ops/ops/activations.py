@@ -1,6 +1,5 @@
 """ReLU, and sine with cosine."""
 
-
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
@@ -9,13 +8,16 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    Batching,
+)
 
 __all__ = ["relu", "relu6", "sincos"]
 
 
 @with_props
 class RectifierOp(NativeOp):
-    any_rank = True
+    batching = Batching.ANY_RANK
 
     capped: bool  # At 6.
 
@@ -57,7 +59,7 @@ class SinCos(NativeOp):
     """x -> sin(x), cos(x)"""
 
     operation = "sincos"
-    any_rank = True
+    batching = Batching.ANY_RANK
 
     def results(self, inputs: Variables) -> list[Result]:
         return super().results(inputs) * 2

@@ -16,6 +16,13 @@ from pytensor_ops._native import call
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    Batching,
+    Convolution,
+    Integers,
+    PerSample,
+    Uses,
+)
 from pytensor_ops.ops._folding import folded
 from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
 from pytensor_ops.ops.activations import ReluGrad
@@ -35,10 +42,41 @@ _ALGORITHMS = ("auto", "direct")
 
 @with_props
 class ConvOp(WindowOp):
+    roles: ClassVar[Any]  # As in Convolution.
+
     groups: int
     flip: bool
     algorithm: str  # One of kMethodNames in common_src/ops/conv.h. Tests force the later ones.
     activation: str | None = None  # Only a rewrite sets this, on Conv.
+
+    @property
+    def has_cuda(self) -> bool:
+        return self.activation is None
+
+    def as_convolution(self, node: Apply) -> Convolution:
+        return Convolution(
+            roles=self.roles,
+            has_bias=len(node.inputs) > 2 and self.shape_index(node.inputs) is None,
+            stride=self.stride,
+            dilation=self.dilation,
+            groups=self.groups,
+            flip=self.flip,
+            channels_last=self.channels_last,
+            may_transform=self.algorithm == "auto",
+            padding=self.padding_at,
+            specimen=self._specimen,
+        )
+
+    def _specimen(self) -> "ConvOp":
+        ones = (1,) * self.rank
+        window = {"stride": ones, "dilation": ones, "padding": ((1, 1),) * self.rank}
+        return self.relative(
+            type(self),
+            function="conv",
+            padding_mode="explicit",
+            groups=min(self.groups, 2),
+            **window,
+        )
 
     def split_weight_shape(self, shape: SymbolicShape) -> tuple[Any, Any, SymbolicShape]:
         """The output channels, the input channels per group, and the kernel."""
@@ -54,6 +92,8 @@ class Conv(ConvOp):
     """x, w, and optionally a bias -> y"""
 
     operation = "conv"
+    batching = PerSample(0)
+    roles = "xwy"
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         batch, _, sizes = self.split_shape(shapes[0])
@@ -78,7 +118,11 @@ class ConvGradInput(ConvOp):
     """dy, w, the shape of x -> dx"""
 
     operation = "conv_grad_input"
-    shape_input: ClassVar[int | None] = 2
+    batching = PerSample(0)
+    roles = "ywx"
+
+    def integer_inputs(self) -> Uses:
+        return {2: Integers.SHAPE}
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [(shapes[0][0], *shapes[2][1:])]
@@ -95,7 +139,9 @@ class ConvTranspose(ConvGradInput):
     """ConvGradInput with an optional bias in place of the shape, which the options give."""
 
     operation = "conv_transpose"
-    shape_input = None
+
+    def integer_inputs(self) -> Uses:
+        return {}
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         batch, _, sizes = self.split_shape(shapes[0])
@@ -111,8 +157,11 @@ class ConvGradWeight(ConvOp):
     """x, dy, the shape of w -> dw"""
 
     operation = "conv_grad_weight"
-    per_sample = ()
-    shape_input = 2
+    batching = Batching.LOOP
+    roles = "xyw"
+
+    def integer_inputs(self) -> Uses:
+        return {2: Integers.SHAPE}
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [shapes[2]]
@@ -130,7 +179,7 @@ class ChannelSum(NativeOp):
     """dy -> its sum over all but the channel axis, which is a bias's gradient"""
 
     operation = "channel_sum"
-    per_sample = ()
+    batching = Batching.LOOP
 
     channels_last: bool
 

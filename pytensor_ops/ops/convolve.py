@@ -3,10 +3,17 @@
 from typing import Any
 
 import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 
 from pytensor_ops.ops._base import NativeOp, Variables, wide_integers, with_props
+from pytensor_ops.ops._declarations import (
+    Batching,
+    Integers,
+    Shortcut,
+    Uses,
+)
 
 
 def is_quicker_inline(signals: int, n: int, k: int, full: bool, is_static: bool) -> bool:
@@ -23,14 +30,27 @@ class Convolve(NativeOp):
     """a, b, whether the mode is "full" -> their convolution over the last `rank` axes"""
 
     operation = "convolve"
-    per_sample = ()
-    mode_input = 2
+    batching = Batching.LOOP
 
     rank: int
     may_transform: bool
     # For each leading axis: "shared" by both operands, "summed" over, or of the "first" or the
     # "second" alone. The other operand has size 1 there, as the output has on a summed one.
     roles: tuple[str, ...]
+
+    def integer_inputs(self) -> Uses:
+        return {2: Integers.SETTING}
+
+    def numba_shortcut(self, node: Apply) -> Shortcut | None:
+        """Two short signals keep PyTensor's own loop."""
+        from pytensor.tensor.signal import conv
+
+        if node.outputs[0].ndim > 1:
+            return None
+        is_static = any(v.type.shape != (None,) for v in node.inputs[:2])
+        return Shortcut(
+            conv.Convolve1d(), is_quicker_inline, f"1, x0.size, x1.size, x2.item(), {is_static}"
+        )
 
     def graph(self, inputs: Variables) -> Variables:
         from pytensor.tensor.signal import conv  # Only now, as PyTensor 3.0 imports SciPy for it.

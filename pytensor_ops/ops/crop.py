@@ -14,6 +14,12 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, is_disconnected, with_props
+from pytensor_ops.ops._declarations import (
+    Index,
+    Integers,
+    PerSample,
+    Uses,
+)
 from pytensor_ops.ops._folding import folded
 
 __all__ = ["attention_crop", "crop_window"]
@@ -28,10 +34,14 @@ _HIGHEST_ORDER = 2
 class CropOp(NativeOp):
     """Inputs 1 and 2 are location and scale, and if `windowed`, 3 and 4 are start and stop."""
 
-    per_sample = (0, 1, 2, 3, 4, 5)
+    batching = PerSample(0, 1, 2, 3, 4, 5)
 
     patch_shape: tuple[int, ...]
     windowed: bool
+
+    def integer_inputs(self) -> Uses:
+        window = Index(least=0, most=lambda inputs, outputs: inputs[0][2:])
+        return {3: window, 4: window} if self.windowed else {}
 
     def can_fold(self, batched: list[int]) -> bool:
         # Folding many glimpses of the same images would copy the images for each.
@@ -99,7 +109,10 @@ class CropGradImage(LinearCropOp):
     """dy, geometry, the shape of x -> dx"""
 
     operation = "crop_grad_image"
-    shape_input = -1
+
+    def integer_inputs(self) -> Uses:
+        window = Index(least=0, most=lambda inputs, outputs: outputs[0][2:])
+        return {3: window, 4: window, 5: Integers.SHAPE} if self.windowed else {3: Integers.SHAPE}
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [(shapes[0][0], *shapes[-1][1:])]
@@ -156,10 +169,13 @@ class CropWindow(NativeOp):
     """location, scale, the image's shape -> start, stop"""
 
     operation = "crop_window"
-    per_sample = (0, 1, 2)
+    batching = PerSample(0, 1, 2)
 
     patch_shape: tuple[int, ...]
     cutoff: float
+
+    def integer_inputs(self) -> Uses:
+        return {2: Index(least=1, most=lambda inputs, outputs: 2**63 - 1)}
 
     def results(self, inputs: Variables) -> list[Result]:
         return [Result("int64", 2)] * 2

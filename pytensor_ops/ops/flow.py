@@ -1,6 +1,5 @@
 """Horn-Schunck optical flow."""
 
-
 import pytensor
 import pytensor.tensor as pt
 from pytensor.tensor import TensorLike, TensorVariable
@@ -8,6 +7,9 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    Batching,
+)
 
 __all__ = ["horn_schunck"]
 
@@ -36,7 +38,7 @@ def _average(x: TensorVariable) -> TensorVariable:
 
 @with_props
 class FlowOp(NativeOp):
-    any_rank = True
+    batching = Batching.ANY_RANK
 
     alpha: float
     iterations: int

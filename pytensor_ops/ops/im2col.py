@@ -9,6 +9,11 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
 from pytensor_ops.ops._base import SymbolicShape, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    Integers,
+    PerSample,
+    Uses,
+)
 from pytensor_ops.ops._folding import folded
 from pytensor_ops.ops._window import Padding, WindowOp, window_props
 
@@ -17,6 +22,8 @@ __all__ = ["col2im", "im2col"]
 
 @with_props
 class ColumnOp(WindowOp):
+    batching = PerSample(0)
+
     kernel_size: tuple[int, ...]
 
 
@@ -41,7 +48,9 @@ class Col2Im(ColumnOp):
     """cols, the shape of x -> x. That shape's batch is ignored, and its channels may be -1."""
 
     operation = "col2im"
-    shape_input = 1
+
+    def integer_inputs(self) -> Uses:
+        return {1: Integers.SHAPE}
 
     def results(self, inputs: Variables) -> list[Result]:
         return [Result(inputs[0].dtype, self.rank + 2)]

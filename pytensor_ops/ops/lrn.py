@@ -1,12 +1,14 @@
 """Local response normalisation."""
 
-
 from typing import Any
 
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
 from pytensor_ops.ops._base import NativeOp, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    PerSample,
+)
 
 __all__ = ["lrn"]
 
@@ -31,6 +33,7 @@ class ChannelWindowSum(ChannelWindowOp):
     """x -> its sums over the window. Higher derivatives are written with this."""
 
     operation = "channel_window_sum"
+    batching = PerSample(0)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.mirrored_sum(upstream)]
@@ -54,6 +57,7 @@ class LRN(LRNOp):
     """x -> y"""
 
     operation = "lrn"
+    batching = PerSample(0)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(LRNGrad)(inputs[0], upstream)]
@@ -63,7 +67,7 @@ class LRNGrad(LRNOp):
     """x, dy -> dx"""
 
     operation = "lrn_grad"
-    per_sample = (0, 1)
+    batching = PerSample(0, 1)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         # sum(upstream * dx) is sum(dy * y'), where y' is y's change along `upstream`.

@@ -7,6 +7,9 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    Batching,
+)
 
 
 @with_props
@@ -14,7 +17,7 @@ class MatMul(NativeOp):
     """a, b -> a @ b, for matrices or for stacks of them with equally many axes"""
 
     operation = "matmul"
-    per_sample = ()
+    batching = Batching.LOOP
     has_cuda = False
 
     # For each leading axis, whether a has it and whether b has. One that has not is broadcast.

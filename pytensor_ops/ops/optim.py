@@ -7,12 +7,17 @@ from pytensor.graph.basic import Apply
 
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    Batching,
+    Integers,
+    Uses,
+)
 
 
 class OptimiserOp(NativeOp):
     """Input 0 is the settings: the rate, the momentum, the decay of squares, and epsilon."""
 
-    per_sample = ()
+    batching = Batching.LOOP
 
     def joint_gradients(self, inputs: Variables, upstreams: Variables) -> Variables:
         reason = f"po.optim.{self.function} is not differentiable"
@@ -30,6 +35,10 @@ class CheckGradients(OptimiserOp):
     """
 
     operation = "check_gradients"
+    only_checks = True
+
+    def integer_inputs(self) -> Uses:
+        return {1: Integers.SETTING}
 
 
 @with_props
@@ -37,8 +46,12 @@ class Step(OptimiserOp):
     """settings, gradient, parameter, *state -> parameter, *state"""
 
     operation = "optimiser_step"
+    is_update = True
 
     rule: str  # One of kRuleNames in common_src/ops/optim.h.
+
+    def integer_inputs(self) -> Uses:
+        return {-1: Integers.DATA} if self.rule == "adam" else {}  # Its count of steps.
 
     def make_node(self, *inputs: Any) -> Apply:
         # An update must have its variable's type, not one that knows more of the shape.

@@ -11,6 +11,11 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, is_disconnected, with_props
+from pytensor_ops.ops._declarations import (
+    Integers,
+    PerSample,
+    Uses,
+)
 from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
 
 __all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
@@ -45,8 +50,12 @@ class MaxPool(PoolOp):
     """
 
     operation = "max_pool"
+    batching = PerSample(0)
 
     positions: str | None
+
+    def integer_inputs(self) -> Uses:
+        return {0: Integers.DATA}
 
     def results(self, inputs: Variables) -> list[Result]:
         dtypes = {None: [], "taps": ["uint8"], "indices": ["int64"]}[self.positions]
@@ -82,7 +91,8 @@ class MaxPoolByComparison(MaxPool):
 
 
 class PoolGradOp(PoolOp):
-    shape_input = -1
+    def integer_inputs(self) -> Uses:
+        return {-1: Integers.SHAPE}
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [(shapes[0][0], *shapes[-1][1:])]
@@ -92,7 +102,10 @@ class MaxPoolGrad(PoolGradOp):
     """dy, the positions, the shape of x -> dx"""
 
     operation = "max_pool_grad"
-    per_sample = (0, 1)
+    batching = PerSample(0, 1)
+
+    def integer_inputs(self) -> Uses:
+        return {1: Integers.DATA, 2: Integers.SHAPE}
 
     def differentiable(self, node: Apply) -> list[bool]:
         # Through the positions, so that the second derivative is zero rather than an error.
@@ -107,7 +120,10 @@ class MaxPoolSelect(PoolOp):
     """An array like x, the positions -> its values there. The adjoint of MaxPoolGrad."""
 
     operation = "max_pool_select"
-    per_sample = (0, 1)
+    batching = PerSample(0, 1)
+
+    def integer_inputs(self) -> Uses:
+        return {1: Integers.DATA}
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         values, positions = inputs
@@ -118,6 +134,10 @@ class TiedMaxPool(PoolOp):
     """x -> y, with Theano's gradient: every tied maximum takes all of it"""
 
     operation = "max_pool"
+    batching = PerSample(0)
+
+    def integer_inputs(self) -> Uses:
+        return {0: Integers.DATA}
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(TiedMaxPoolGrad)(upstream, inputs[0], self(*inputs))]
@@ -127,7 +147,7 @@ class TiedMaxPoolGrad(PoolOp):
     """dy, x, y -> dx"""
 
     operation = "tied_max_pool_grad"
-    per_sample = (0, 1, 2)
+    batching = PerSample(0, 1, 2)
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [shapes[1]]
@@ -141,7 +161,7 @@ class TiedMaxPoolSelect(PoolOp):
     """An array like x, x, y -> its sum over each window's maxima. TiedMaxPoolGrad's adjoint."""
 
     operation = "tied_max_pool_select"
-    per_sample = (0, 1, 2)
+    batching = PerSample(0, 1, 2)
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [shapes[2]]
@@ -155,6 +175,7 @@ class AvgPool(PoolOp):
     """x -> y"""
 
     operation = "avg_pool"
+    batching = PerSample(0)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(AvgPoolGrad)(upstream, inputs[0].shape)]
@@ -164,6 +185,7 @@ class AvgPoolGrad(PoolGradOp):
     """dy, the shape of x -> dx"""
 
     operation = "avg_pool_grad"
+    batching = PerSample(0)
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         return [self.relative(AvgPool)(upstream)]

@@ -9,6 +9,11 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._declarations import (
+    Batching,
+    Index,
+    Uses,
+)
 
 __all__ = ["log_softmax", "softmax", "softmax_cross_entropy", "sparse_softmax_cross_entropy"]
 
@@ -16,7 +21,7 @@ __all__ = ["log_softmax", "softmax", "softmax_cross_entropy", "sparse_softmax_cr
 @with_props
 class RowOp(NativeOp):
     operation = "softmax"
-    any_rank = True
+    batching = Batching.ANY_RANK
     formula: ClassVar[str]  # One of kFormulaNames in common_src/ops/softmax.h.
 
     axis: int  # Counted from the end, so that new leading axes leave it alone.
@@ -74,6 +79,10 @@ class LogSoftmaxGrad(RowOp):
 @with_props
 class LossOp(RowOp):
     sparse: bool  # Whether input 1 is labels, rather than targets.
+
+    def integer_inputs(self) -> Uses:
+        labels = Index(least=0, most=lambda inputs, outputs: inputs[0][self.axis] - 1)
+        return {1: labels} if self.sparse else {}
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"formula": "sparse " * self.sparse + self.formula}

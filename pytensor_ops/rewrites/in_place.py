@@ -11,8 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.graph.utils import InconsistencyError
 from pytensor.raise_op import CheckAndRaise
 
-from pytensor_ops.ops._base import NativeOp
-from pytensor_ops.ops.optim import Step
+from pytensor_ops.ops._base import NativeOp, is_update
 
 
 def _overwrite(fgraph: FunctionGraph, node: Apply, pairs: list[tuple[int, int]]) -> Apply | None:
@@ -31,7 +30,7 @@ def _overwrite(fgraph: FunctionGraph, node: Apply, pairs: list[tuple[int, int]])
 
 def _steps_before_a_check(fgraph: FunctionGraph) -> set[Apply]:
     """The optimiser's steps, if an assertion could still fail after they have changed variables."""
-    steps = {node for node in fgraph.apply_nodes if isinstance(node.op, Step)}
+    steps = {node for node in fgraph.apply_nodes if is_update(node)}
     checks = {node for node in fgraph.apply_nodes if isinstance(node.op, CheckAndRaise)}
     if not steps or not checks:
         return set()

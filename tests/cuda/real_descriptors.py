@@ -27,7 +27,9 @@ def random_layer(rng):
     padding = ["same", "full", 0, 2][rng.integers(4)]
     options = dict(stride=stride, dilation=dilation, padding=padding, groups=groups)
     y = getattr(po, f"conv{rank}d")(x, w, channels_last=last, flip=bool(rng.integers(2)), **options)
-    return problem_of(y.owner.op, x.dtype, [x.shape, w.shape, y.type.shape]), x
+    return problem_of(
+        y.owner.op.as_convolution(y.owner), x.dtype, [x.shape, w.shape, y.type.shape]
+    ), x
 
 
 def check_read_back(problem, described, x):

@@ -1,7 +1,8 @@
 """Our own Ops, through their launchers."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,20 +15,11 @@ from pytensor_ops.cuda._arrays import DeviceArray, empty, is_dense, subarray
 from pytensor_ops.cuda._generated import Shape, mapping
 from pytensor_ops.cuda._lower._base import Context, Step, lower
 from pytensor_ops.cuda._lower.convolution import with_cudnn
-from pytensor_ops.ops import optim
 from pytensor_ops.ops._base import NativeOp
-from pytensor_ops.ops.conv import ConvOp
-from pytensor_ops.ops.crop import CropOp, CropWindow
-from pytensor_ops.ops.softmax import LossOp
+from pytensor_ops.ops._declarations import Index, Integers
 
 # A function sees few shapes. This many validated calls are kept for each node.
 _REMEMBERED = 16
-
-
-def _host_inputs(node: Apply) -> list[int]:
-    """Those whose values validation must have."""
-    number = 1 if isinstance(node.op, optim.CheckGradients) else None
-    return [i for i in (node.op.shape_index(node.inputs), node.op.mode_input, number) if i]
 
 
 def _operands(inputs: Sequence[Any]) -> list[call.Operand]:
@@ -51,9 +43,13 @@ class _Validated:
         self.shapes = [tuple(t.shape[: t.ndim]) for t in self.outputs]
 
 
-class Launcher:
+class NativeCall:
+    """Validates a node's inputs, allocates its outputs and launches its kernels."""
+
     def __init__(self, node: Apply) -> None:
-        self.node, self.host = node, _host_inputs(node)
+        self.node, uses = node, node.op.uses(node.inputs)
+        # Validation must have these values.
+        self.host = [i for i, use in uses.items() if use in (Integers.SHAPE, Integers.SETTING)]
         self.dtypes = [np.dtype(output.dtype) for output in node.outputs]
         self._calls: dict[Any, _Validated] = {}
 
@@ -85,19 +81,17 @@ class Launcher:
         return outputs
 
 
-def _ranges(op: NativeOp, inputs: Sequence[Any], shape: Shape) -> Iterator[tuple[Any, ...]]:
-    """Each (least, a, b, most) that must be in that order, for what validation could not read."""
-    if isinstance(op, LossOp):
-        yield 0, inputs[1], inputs[1], inputs[0].shape[op.axis] - 1
-    elif isinstance(op, CropWindow):
-        yield 1, inputs[2], inputs[2], 2**63 - 1
-    else:
-        for d, size in enumerate((inputs[0].shape if op.shape_input is None else shape)[2:]):
-            yield 0, *(subarray(limit, slice(None), d) for limit in inputs[3:5]), size
-
-
-def _checking_values(launch: Launcher, context: Context) -> Callable[..., list[Any]]:
-    node, code = launch.node, "if (a0 < v2 || a0 > a1 || a1 > v3) report(v0, v1);"
+def _checking_indices(
+    run: Callable[..., list[Any]], native: NativeCall, context: Context
+) -> Callable[..., list[Any]]:
+    """`run`, after kernels that check what validation could not read on the device."""
+    node, indices = native.node, defaultdict(list)
+    for i, use in sorted(node.op.uses(node.inputs).items()):
+        if isinstance(use, Index):
+            indices[use].append(i)
+    if not indices:
+        return run
+    code = "if (a0 < v2 || a0 > a1 || a1 > v3) report(v0, v1);"
     check = mapping("InRange", ("int64",) * 2, ("int64",) * 4, code)
 
     def explain(operands: list[call.Operand], unread: dict[int, DeviceArray]) -> None:
@@ -105,52 +99,44 @@ def _checking_values(launch: Launcher, context: Context) -> Callable[..., list[A
             operands[i] = operands[i]._replace(values=array.get())
         call.infer(node.op.spec(node.inputs), operands, node.op.results(node.inputs))
 
-    def run(*inputs: Any) -> list[Any]:
-        validated = launch.validated(inputs)
-        unread = {i: inputs[i] for i, _ in validated.inputs if inputs[i].dtype.kind == "i"}
+    def checked(*inputs: Any) -> list[Any]:
+        validated = native.validated(inputs)
+        unread = {i: inputs[i] for places in indices.values() for i in places}
         number = context.status.expect(partial(explain, list(validated.operands), unread))
-        for least, a, b, most in _ranges(node.op, inputs, validated.shapes[0]):
-            check(a.shape, [a, b], [*number, least, most])
-        return launch(*inputs)
+        for index, places in indices.items():
+            pair = [inputs[places[0]], inputs[places[-1]]]
+            most = index.most([x.shape for x in inputs], validated.shapes)
+            if isinstance(most, int):
+                check(pair[0].shape, pair, [*number, index.least, most])
+                continue
+            for column, bound in enumerate(most):
+                columns = [subarray(x, slice(None), column) for x in pair]
+                check(columns[0].shape, columns, [*number, index.least, bound])
+        return run(*inputs)
 
-    return run
+    return checked
+
+
+def _only_validating(native: NativeCall, *inputs: Any) -> list[Any]:
+    native.validated(inputs)
+    return [inputs[0]]
+
+
+def _in_place(native: NativeCall, context: Context, *inputs: Any) -> list[Any]:
+    context.status.settle()  # A check that has failed must leave the old values as they are.
+    return native(*inputs, into={i: inputs[j] for i, j in context.in_place if is_dense(inputs[j])})
 
 
 @lower.register
 def _native(op: NativeOp, node: Apply, context: Context) -> Step:
-    if not op.has_cuda or getattr(op, "activation", None):
+    if not op.has_cuda:
         raise NotImplementedError
-    launch = Launcher(node)
-    run: Callable[..., list[Any]] = launch
-    if isinstance(op, ConvOp):
-        run = with_cudnn(node, Launcher, context.settings.cudnn)
-    elif (
-        isinstance(op, CropWindow)
-        or (isinstance(op, LossOp) and op.sparse)
-        or (isinstance(op, CropOp) and op.windowed)
-    ):
-        run = _checking_values(launch, context)
-    return Step(run, from_host=launch.host)
-
-
-@lower.register
-def _check_gradients(op: optim.CheckGradients, node: Apply, context: Context) -> Step:
-    launch = Launcher(node)
-
-    def run(*inputs: Any) -> list[Any]:
-        launch.validated(inputs)
-        return [inputs[0]]
-
-    return Step(run, from_host=launch.host)
-
-
-@lower.register
-def _optimiser_step(op: optim.Step, node: Apply, context: Context) -> Step:
-    launch, pairs = Launcher(node), context.in_place
-
-    def run(*inputs: Any) -> list[Any]:
-        if pairs:
-            context.status.settle()
-        return launch(*inputs, into={i: inputs[j] for i, j in pairs if is_dense(inputs[j])})
-
-    return Step(run)
+    native = NativeCall(node)
+    run: Callable[..., list[Any]] = native
+    if op.only_checks:
+        run = partial(_only_validating, native)
+    elif context.in_place:
+        run = partial(_in_place, native, context)
+    elif op.as_convolution(node) and context.settings.cudnn is not False:
+        run = with_cudnn(node, NativeCall, context.settings.cudnn)
+    return Step(_checking_indices(run, native, context), from_host=native.host)

@@ -1,4 +1,4 @@
-"""Sums, extremes and their kin, Argmax and Softmax."""
+"""Sums, extremes and their kin, and Argmax."""
 
 import struct
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.tensor import special
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import Argmax
 
@@ -25,8 +24,6 @@ from pytensor_ops.cuda._generated import (
 )
 from pytensor_ops.cuda._lower._base import Context, Step, dtype_of, lower
 from pytensor_ops.cuda._lower._scalar import expression, literal
-from pytensor_ops.cuda._lower.native import Launcher
-from pytensor_ops.ops import softmax
 
 _WARP = 32
 # What a thread takes at least: before its team grows, and before the work is split among blocks.
@@ -128,14 +125,3 @@ def _argmax(op: Argmax, node: Apply, context: Context) -> Step:
         return [_reduce(rule, np.dtype("V16"), x, axes, np.dtype("int64"))]
 
     return Step(run)
-
-
-@lower.register(special.Softmax)
-@lower.register(special.LogSoftmax)
-def _softmax(op: Any, node: Apply, context: Context) -> Step:
-    """Our own kernel, where rewrites have left one whole and it has one axis."""
-    [x], axes = node.inputs, _axes(None if op.axis is None else np.ravel(op.axis).tolist(), node)
-    if len(axes) != 1 or x.dtype not in ("float32", "float64"):
-        return lower.dispatch(special.Softmax.__base__)(op, node, context)
-    ours = softmax.softmax if isinstance(op, special.Softmax) else softmax.log_softmax
-    return Step(Launcher(ours(x, axes[0]).owner))

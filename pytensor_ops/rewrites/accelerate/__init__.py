@@ -18,7 +18,7 @@ from pytensor.link.numba.linker import NumbaLinker
 from pytensor.link.vm import VMLinker
 
 from pytensor_ops.rewrites._inner import has_inner_graph, with_inner_graph
-from pytensor_ops.rewrites.accelerate import matmul, pytensor_ml, signal
+from pytensor_ops.rewrites.accelerate import matmul, pytensor_ml, signal, softmax
 
 # PyTensor 3.0 compiles an inner graph in a mode of its own. So there the outer graph's rewrite
 # goes inside, and the inner graph's does nothing.
@@ -100,6 +100,8 @@ for _name, _rewriter, _position in [
     ("po_signal", Accelerate(signal.suits, signal.change, simplify=True), 3.5),
     # Before that, so that it simplifies what takes these layers' place.
     ("po_pytensor_ml", Accelerate(pytensor_ml.suits, pytensor_ml.change), 0.02),
+    # Once PyTensor has made its softmaxes stable, and before cuda_ops moves ours.
+    ("po_cuda_softmax", Accelerate(softmax.suits, softmax.change, ("cuda",)), 48.4),
     # After cuda_ops has taken its Ops off the CPU.
     ("po_matmul", Accelerate(matmul.suits, matmul.change, _CPU, is_wanted=matmul.is_wanted), 48.6),
 ]:
