@@ -26,6 +26,7 @@ from pytensor.link.numba.dispatch.basic import (
     register_funcify_and_cache_key,
 )
 
+from pytensor_ops import _compat
 from pytensor_ops._native import library
 from pytensor_ops._native.call import ERRORS, CallSpec, Result, dtype_code, last_error
 from pytensor_ops.backends import _numba_failures, _numba_updates  # noqa: F401
@@ -109,7 +110,7 @@ def _adopt_output(context: Any, builder: ir.IRBuilder, array_type: Any, tensor: 
     array = context.make_array(array_type)(context, builder)
     data = builder.bitcast(data, array.data.type)
     populate_array(array, data, shape, strides[: len(shape)], itemsize, meminfo)
-    return array._getvalue()
+    return _compat.llvm_value(array)
 
 
 def _take_output(
@@ -118,13 +119,13 @@ def _take_output(
     """The `offered` array if the library wrote to that, else a new one."""
     if offered is None:
         return _adopt_output(context, builder, array_type, tensor)
-    result = cgutils.alloca_once(builder, offered._getvalue().type)
+    result = cgutils.alloca_once(builder, _compat.llvm_value(offered).type)
     data = builder.bitcast(offered.data, _POINTER)
     reused = builder.icmp_unsigned("==", data, builder.extract_value(tensor, 0))
     with builder.if_else(reused) as (then, otherwise):
         with then:
-            context.nrt.incref(builder, array_type, offered._getvalue())
-            builder.store(offered._getvalue(), result)
+            context.nrt.incref(builder, array_type, _compat.llvm_value(offered))
+            builder.store(_compat.llvm_value(offered), result)
         with otherwise:
             builder.store(_adopt_output(context, builder, array_type, tensor), result)
     return builder.load(result)

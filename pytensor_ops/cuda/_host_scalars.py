@@ -14,6 +14,8 @@ from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Constant
 from pytensor.tensor.elemwise import Elemwise
 
+from pytensor_ops import _compat
+
 Function = Callable[..., list[np.ndarray]]
 
 
@@ -99,7 +101,7 @@ def evaluator(node: Apply) -> Callable[..., list[Any]]:
     def run(*inputs: Any) -> list[Any]:
         arrays = [np.asarray(x, v.dtype) for x, v in zip(inputs, node.inputs, strict=True)]
         if is_tensor:
-            Elemwise._check_runtime_broadcast(node, arrays)
+            _compat.check_elementwise_broadcast(node, arrays)
         shape = np.broadcast_shapes(*(x.shape for x in arrays))
         with np.errstate(all="ignore"):
             results = [np.array(np.broadcast_to(y, shape)) for y in function(*arrays)]

@@ -18,6 +18,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 
+from pytensor_ops import _compat
 from pytensor_ops.cuda import _arrays, _host_scalars
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._lower import Place, Step
@@ -28,8 +29,7 @@ _MOST_ELEMENTS = 64
 _ARITHMETIC = (
     *(CAReduce, DeepCopyOp, DimShuffle, Elemwise, Reshape, ScalarOp, SpecifyShape, TypeCastingOp),
     *(basic.Join, basic.MakeVector, basic.ScalarFromTensor, basic.TensorFromScalar),
-    *(subtensor.IncSubtensor, subtensor.Subtensor, subtensor.AdvancedSubtensor),
-    vars(subtensor).get("AdvancedSubtensor1", ()),
+    *(subtensor.IncSubtensor, *_compat.READERS.values()),
 )
 
 

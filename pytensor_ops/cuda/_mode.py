@@ -10,6 +10,7 @@ from pytensor.link.basic import Container, PerformLinker
 from pytensor.link.utils import map_storage
 from pytensor.tensor.type import DenseTensorType
 
+from pytensor_ops import _compat
 from pytensor_ops.cuda._foreign import AlsoOnDevice
 from pytensor_ops.cuda._libraries import Choice
 from pytensor_ops.ops._arguments import Arguments
@@ -33,11 +34,9 @@ class CudaLinker(PerformLinker):
         return linker
 
     def inner_graph(self, op: Any) -> FunctionGraph:
-        if hasattr(op, "clone_with_inner_graph"):
-            return op.fgraph.unfreeze()
-        # PyTensor 3.0 leaves the rewriting to the linker. po_accelerate has been inside already.
-        fgraph = op.fgraph.clone()
-        _DEFAULT.excluding("po_accelerate", "symbolic_op_recognition").optimizer.rewrite(fgraph)
+        fgraph = _compat.mutable_inner_graph(op)
+        if not _compat.MODE_REACHES_INNER_GRAPHS:  # po_accelerate has been inside already.
+            _DEFAULT.excluding("po_accelerate", "symbolic_op_recognition").optimizer.rewrite(fgraph)
         return fgraph
 
     def make_all(
@@ -113,13 +112,4 @@ def mode(
 
 _DEFAULT = mode()
 modes.register_mode("CUDA", _DEFAULT)
-
-try:
-    from pytensor.compile.rewriting import rewrite_ofg_inner_graph
-    from pytensor.scan.rewriting.inner_graph import rewrite_scan_inner_graph
-except ImportError:  # PyTensor 3.0: see `inner_graph`.
-    pass
-else:
-    # As for JAX, which works in place nowhere either.
-    for _rewrite in (rewrite_ofg_inner_graph, rewrite_scan_inner_graph):
-        _rewrite.register(CudaLinker, _rewrite.dispatch(modes.JAXLinker))
+_compat.rewrite_inner_graphs_as_for_jax(CudaLinker)

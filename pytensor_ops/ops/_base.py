@@ -17,6 +17,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.shape import Shape
 
+from pytensor_ops import _compat
 from pytensor_ops._native import call
 from pytensor_ops._native.call import CallSpec, Operand, Result
 from pytensor_ops._native.options import pack
@@ -212,8 +213,7 @@ class NativeOp(COp):
 
     @wide_integers()
     def infer_shape(self, *args: Any) -> list[tuple[Any, ...]]:
-        node, shapes = args[-2:]  # PyTensor 3.0 passes the graph first.
-        shapes = list(shapes)
+        node, shapes = _compat.node_and_shapes(args)
         if (index := self.shape_index(shapes)) is not None:
             shapes[index] = [node.inputs[index][d] for d in range(node.outputs[0].ndim)]
         return [tuple(shape) for shape in self.output_shapes(shapes)]

@@ -5,11 +5,11 @@ from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
-from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.blockwise import vectorize_node_fallback
 
+from pytensor_ops import _compat
 from pytensor_ops.ops._base import NativeOp, sizes_of, wide_integers
 from pytensor_ops.ops._declarations import Batching, PerSample
 
@@ -46,7 +46,7 @@ def _fold(tensor: TensorVariable, count: int, leading: list[Any]) -> TensorVaria
     return tensor.reshape((batch, *rest))
 
 
-@_vectorize_node.register(NativeOp)
+@_compat.register_vectorize(NativeOp)
 @wide_integers()
 def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
     inputs = list(new_inputs)

@@ -7,6 +7,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 
+from pytensor_ops import _compat
 from pytensor_ops.ops._base import NativeOp, Variables, wide_integers, with_props
 from pytensor_ops.ops._declarations import (
     Batching,
@@ -53,7 +54,7 @@ class Convolve(NativeOp):
         )
 
     def graph(self, inputs: Variables) -> Variables:
-        from pytensor.tensor.signal import conv  # Only now, as PyTensor 3.0 imports SciPy for it.
+        from pytensor.tensor.signal import conv  # Only now, as it may import SciPy.
 
         method = "auto" if self.may_transform else "direct"
         core = conv.Convolve1d() if self.rank == 1 else conv.Convolve2d(method)
@@ -66,7 +67,7 @@ class Convolve(NativeOp):
 
     @wide_integers()
     def infer_shape(self, *args: Any) -> list[tuple[Any, ...]]:
-        node, (a, b, _) = args[-2:]
+        node, (a, b, _) = _compat.node_and_shapes(args)
         leading = [
             1 if role == "summed" else k if role == "second" else n
             for role, n, k in zip(self.roles, a, b, strict=False)

@@ -1,10 +1,9 @@
-"""Rewriting the inner graph of a `scan` or an `OpFromGraph`, on either PyTensor."""
+"""Looking inside the Ops that hold others: `scan`, `OpFromGraph` and `Blockwise`."""
 
-from collections.abc import Callable
-from copy import copy
+from collections.abc import Iterator
 from typing import Any
 
-from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.basic import Apply
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.scalar import ScalarOp
 
@@ -13,16 +12,14 @@ def has_inner_graph(op: Op) -> bool:
     return isinstance(op, HasInnerGraph) and not isinstance(op, ScalarOp)
 
 
-def with_inner_graph(op: Any, rewrite: Callable[[FunctionGraph], Any]) -> Op:
-    """A copy of the Op, since other functions may hold it too."""
-    if hasattr(op, "clone_with_inner_graph"):
-        inner = op.fgraph.unfreeze()
-        rewrite(inner)
-        return op.clone_with_inner_graph(inner)
-    # PyTensor 3.0 keeps a mutable graph, a frozen copy for equality, and any compiled function.
-    changed = copy(op)
-    changed.fgraph = op.fgraph.clone()
-    rewrite(changed.fgraph)
-    changed._frozen_fgraph = changed.fgraph.freeze()
-    changed._fn = changed._fn_wrapped = None
-    return changed
+def core_op(node: Apply) -> Any:
+    """The Op that a Blockwise repeats, or else the node's own."""
+    return getattr(node.op, "core_op", node.op)
+
+
+def all_nodes(fgraph: Any) -> Iterator[Apply]:
+    """Those of the inner graphs too."""
+    for node in fgraph.apply_nodes:
+        yield node
+        if has_inner_graph(core_op(node)):
+            yield from all_nodes(core_op(node).fgraph)

@@ -10,8 +10,9 @@ from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
 from pytensor.tensor.blockwise import Blockwise
 
+from pytensor_ops import _compat
 from pytensor_ops.ops._base import NativeOp
-from pytensor_ops.rewrites._inner import has_inner_graph, with_inner_graph
+from pytensor_ops.rewrites._inner import has_inner_graph
 
 
 def _on_gpu(op: Op) -> Op:
@@ -23,7 +24,7 @@ def _on_gpu(op: Op) -> Op:
         return op if core is op.core_op else Blockwise(core, op.signature, name=op.name)
     # Done from here, because an inner graph is not always compiled in the outer one's mode.
     if has_inner_graph(op) and any(_on_gpu(n.op) is not n.op for n in op.fgraph.apply_nodes):
-        return with_inner_graph(op, _move_graph.rewrite)
+        return _compat.with_inner_graph(op, _move_graph.rewrite)
     return op
 
 

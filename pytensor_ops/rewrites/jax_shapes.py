@@ -11,12 +11,13 @@ from pytensor.tensor.basic import Alloc, AllocEmpty
 from pytensor.tensor.shape import Reshape
 
 from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.rewrites._inner import core_op
 
 
 def _shape_inputs(node: Apply) -> list[int]:
     if isinstance(node.op, Alloc | AllocEmpty | Reshape):
         return list(range(not isinstance(node.op, AllocEmpty), len(node.inputs)))
-    op = getattr(node.op, "core_op", node.op)
+    op = core_op(node)
     index = op.shape_index(node.inputs) if isinstance(op, NativeOp) else None
     return [] if index is None else [index]
 
@@ -24,7 +25,7 @@ def _shape_inputs(node: Apply) -> list[int]:
 @graph_rewriter
 def po_concrete_shape(fgraph: FunctionGraph) -> None:
     nodes = fgraph.toposort()
-    if not any(isinstance(getattr(node.op, "core_op", node.op), NativeOp) for node in nodes):
+    if not any(isinstance(core_op(node), NativeOp) for node in nodes):
         return
     # Only now, since that imports JAX.
     from pytensor_ops.backends._jax_shape import concrete

@@ -9,6 +9,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.link.c.op import COp
 
+from pytensor_ops import _compat
 from pytensor_ops._shared import Storage
 
 
@@ -22,7 +23,7 @@ class Current(COp):
         return Apply(self, [x], [x.type()])
 
     def infer_shape(self, *args: Any) -> Any:
-        return args[-1]
+        return _compat.node_and_shapes(args)[1]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: list[Variable]) -> list[Variable]:
         return cotangents

@@ -16,7 +16,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
 from pytensor.graph.traversal import walk
-from pytensor.tensor import TensorVariable, subtensor
+from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
@@ -24,18 +24,12 @@ from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.rewriting.basic import register_stabilize
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
+from pytensor_ops import _compat
 from pytensor_ops.ops.softmax import LogSoftmax, LogSoftmaxGrad, Softmax, SoftmaxGrad
 
-# Each way of writing into an array, with the way of reading the same places. Those that end in 1
-# are gone from PyTensor 3.4.
-_READERS = {
-    getattr(subtensor, name.replace("Sub", "IncSub")): getattr(subtensor, name)
-    for name in ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
-    if hasattr(subtensor, name)
-}
 _RESHAPING = (JoinDims, Reshape, SpecifyShape, SplitDims)
 # These move elements and change none.
-_MOVING = (DimShuffle, *_RESHAPING, *_READERS.values())
+_MOVING = (DimShuffle, *_RESHAPING, *_compat.READERS.values())
 
 
 def _made_by(variable: Variable, kinds: Any) -> bool:
@@ -76,7 +70,7 @@ def _linear_inputs(v: TensorVariable) -> list[int]:
     elif _made_by(v, (ps.TrueDiv, Alloc, Sum, DimShuffle, *_RESHAPING)):
         positions = range(1)
     else:
-        positions = range(2 if _made_by(v, tuple(_READERS)) else 0)
+        positions = range(2 if _made_by(v, tuple(_compat.READERS)) else 0)
     return [i for i in positions if v.owner.inputs[i].dtype.startswith("float")]
 
 
@@ -132,10 +126,9 @@ def _through_movement(dy: TensorVariable, y: TensorVariable) -> TensorVariable:
     op, (source, *rest) = dy.owner.op, dy.owner.inputs
     if isinstance(op, Sum):
         return op(_times(source, pt.expand_dims(y, op.axis or tuple(range(source.ndim))), False))
-    if type(op) in _READERS:
+    if type(op) in _compat.READERS:
         values, *indices = rest
-        reader = _READERS[type(op)]
-        picked = (reader() if reader.__name__.endswith("1") else reader(op.idx_list))(y, *indices)
+        picked = _compat.reader_of(op)(y, *indices)
         written = _times(values, picked, _is_as_large(values, picked))
         return op(_times(source, y, True), written, *indices)
     if isinstance(op, DimShuffle):  # Only axes of size 1 come and go, so a reshape undoes that.

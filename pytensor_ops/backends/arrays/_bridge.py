@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.blockwise import Blockwise
 
+from pytensor_ops import _compat
 from pytensor_ops._native import call
 from pytensor_ops.backends.arrays._framework import FORMULAS, Array, Framework
 from pytensor_ops.ops._base import NativeOp
@@ -58,7 +59,7 @@ def _function(fw: Framework, funcify: Any, node: Apply) -> Function:
 
 def _looped(fw: Framework, funcify: Any, node: Apply) -> Function:
     """The same for a Blockwise of our Op. PyTensor's own would hide a shape's values."""
-    core_node = node.op._create_dummy_core_node(node.inputs)
+    core_node, _ = _compat.core_node(node)
     core, count = _function(fw, funcify, core_node), node.op.batch_ndim(node)
     shape_index = core_node.op.shape_index(node.inputs)
 

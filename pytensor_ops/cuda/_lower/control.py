@@ -10,15 +10,11 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
 
+from pytensor_ops import _compat
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray, assign, empty, subarray
 from pytensor_ops.cuda._lower._base import Context, Place, Step, dtype_of, lower
 from pytensor_ops.cuda._lower.products import product_step
-
-try:
-    from pytensor.conditional.op import IfElse
-except ImportError:  # PyTensor 3.0
-    from pytensor.ifelse import IfElse
 
 
 def on_device(value: Any) -> DeviceArray:
@@ -46,7 +42,7 @@ def _call(op: OpFromGraph, node: Apply, context: Context) -> Step:
 
 
 @lower.register
-def _choose(op: IfElse, node: Apply, context: Context) -> Step:
+def _choose(op: _compat.IfElse, node: Apply, context: Context) -> Step:
     count = len(node.outputs)
     return Step(
         lambda condition, *branches: branches[:count] if condition else branches[count:],
@@ -64,12 +60,12 @@ def _blockwise(op: Blockwise, node: Apply, context: Context) -> Step:
         product = product_step(node, [v.ndim - rank for v in node.inputs], context).run
 
         def multiply(*inputs: Any) -> Sequence[Any]:
-            op._check_runtime_broadcast(node, inputs)
+            _compat.check_broadcast(op, node, inputs)
             return product(*inputs)
 
         return Step(multiply)
     # The core Op may wrap its operands, as an index is turned from a tensor into a scalar.
-    core, operands = op._create_dummy_core_node(node.inputs, return_dummy_inputs=True)
+    core, operands = _compat.core_node(node)
     places, unmoved = passed_in(node, context)
     inner = Context(
         context.settings,
@@ -86,7 +82,7 @@ def _blockwise(op: Blockwise, node: Apply, context: Context) -> Step:
         return subarray(x, *at) if isinstance(x, DeviceArray) else x[(*at, ...)]
 
     def run(*inputs: Any) -> Sequence[Any]:
-        op._check_runtime_broadcast(node, inputs)
+        _compat.check_broadcast(op, node, inputs)
         batch = np.broadcast_shapes(*(x.shape[:rank] for x in inputs))
         if 0 in batch:  # No element shows the outputs' shapes, and there is nothing to compute.
             outputs: list[list[Any]] = [[None] for _ in dtypes]

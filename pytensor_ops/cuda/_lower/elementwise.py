@@ -12,6 +12,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Composite, ScalarOp
 from pytensor.tensor.elemwise import Elemwise
 
+from pytensor_ops import _compat
 from pytensor_ops.cuda._arrays import empty
 from pytensor_ops.cuda._generated import Shape, mapping
 from pytensor_ops.cuda._lower._base import Context, Place, Step, dtype_of, lower
@@ -78,7 +79,7 @@ def _elementwise(op: Any, node: Apply, context: Context) -> Step:
     @lru_cache(64)
     def output_shape(*shapes: Shape) -> Shape:
         if rank:
-            Elemwise._check_runtime_broadcast(node, [np.broadcast_to(0, s) for s in shapes])
+            _compat.check_elementwise_broadcast(node, [np.broadcast_to(0, s) for s in shapes])
         return np.broadcast_shapes(*shapes)
 
     def run(*inputs: Any) -> list[Any]:

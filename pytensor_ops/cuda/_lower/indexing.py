@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor import subtensor
 from pytensor.tensor.subtensor import unflatten_index_variables
 
+from pytensor_ops import _compat
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray, empty, subarray, transpose, view
 from pytensor_ops.cuda._generated import Shape, c_type, mapping
@@ -96,7 +97,7 @@ def _by_key(keys: DeviceArray, rest: DeviceArray) -> DeviceArray:
 
 def _layout(op: Any, node: Apply, first: int) -> tuple[Sequence[Any], list[int]]:
     """The Op's `idx_list`, and the inputs that are the limits of its slices."""
-    entries = getattr(op, "idx_list", None) or [0]
+    entries = _compat.index_entries(op)
     arrays = [first + entry for entry in entries if not isinstance(entry, slice)]
     if any(dtype_of(node.inputs[i]).kind not in "iu" for i in arrays) or not arrays:
         raise NotImplementedError("a mask makes the shape depend on values")
@@ -157,7 +158,6 @@ def _scatter(op: Any, node: Apply, context: Context) -> Step:
     return Step(run, from_host=limits)
 
 
-for _name, _function in [("AdvancedSubtensor", _gather), ("AdvancedIncSubtensor", _scatter)]:
-    # PyTensor 3.0 has a class of its own for one vector of indices.
-    for _class in filter(None, map(vars(subtensor).get, (_name, f"{_name}1"))):
-        lower.register(_class, _function)
+for _writer, _reader in _compat.ADVANCED_READERS.items():
+    lower.register(_reader, _gather)
+    lower.register(_writer, _scatter)

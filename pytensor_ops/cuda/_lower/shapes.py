@@ -13,6 +13,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
+from pytensor_ops import _compat
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray, assign, empty, subarray
 from pytensor_ops.cuda._generated import mapping
@@ -75,7 +76,7 @@ def _by_outline(op: Any, node: Apply, context: Context) -> Step:
 def _broadcast(op: basic.Alloc, node: Apply, context: Context) -> Step:
     def run(x: DeviceArray, *sizes: Any) -> list[Any]:
         shape = integers(sizes)
-        op._check_runtime_broadcast(node, x, shape)
+        _compat.check_broadcast(op, node, x, shape)
         return [_arrays.broadcast_to(x, shape)]
 
     return Step(run, from_host=_after_first(node), may_view=True)
@@ -148,9 +149,8 @@ def concatenate(arrays: Sequence[DeviceArray], axis: int, dtype: np.dtype) -> De
 @lower.register
 def _join(op: basic.Join, node: Apply, context: Context) -> Step:
     dtype = dtype_of(node.outputs[0])
-    if hasattr(op, "axis"):
-        return Step(lambda *arrays: [concatenate(arrays, op.axis, dtype)])
-    # In PyTensor 3.0 the axis is an input.
+    if (fixed := _compat.fixed_axis(op)) is not None:
+        return Step(lambda *arrays: [concatenate(arrays, fixed, dtype)])
     return Step(lambda axis, *arrays: [concatenate(arrays, int(axis), dtype)], from_host=[0])
 
 
@@ -164,7 +164,7 @@ def _vector(op: basic.MakeVector, node: Apply, context: Context) -> Step:
 def _split(op: basic.Split, node: Apply, context: Context) -> Step:
     def run(x: DeviceArray, *rest: Any) -> list[Any]:
         op.perform(node, [_outline(x), *rest], [[None] for _ in node.outputs])
-        axis = op.axis if hasattr(op, "axis") else int(rest[0])
+        axis = int(rest[0]) if (fixed := _compat.fixed_axis(op)) is None else fixed
         return _parts(x, axis % x.ndim, rest[-1].tolist())
 
     return Step(run, from_host=_after_first(node), may_view=True)

@@ -17,12 +17,10 @@ from pytensor.link.c.basic import CLinker, OpWiseCLinker
 from pytensor.link.numba.linker import NumbaLinker
 from pytensor.link.vm import VMLinker
 
-from pytensor_ops.rewrites._inner import has_inner_graph, with_inner_graph
+from pytensor_ops import _compat
+from pytensor_ops.rewrites._inner import has_inner_graph
 from pytensor_ops.rewrites.accelerate import matmul, pytensor_ml, signal, softmax
 
-# PyTensor 3.0 compiles an inner graph in a mode of its own. So there the outer graph's rewrite
-# goes inside, and the inner graph's does nothing.
-_MODE_REACHES_INSIDE = hasattr(OpFromGraph, "clone_with_inner_graph")
 # What an outer graph has been through when its convolutions are replaced.
 _SIMPLIFY = RewriteDatabaseQuery(
     include=["fast_run"], exclude=["cxx_only", "BlasOpt", "scan"], position_cutoff=3.1
@@ -31,7 +29,7 @@ _SIMPLIFY = RewriteDatabaseQuery(
 
 def _linker(fgraph: FunctionGraph) -> str | None:
     """What the graph is being rewritten for, unless that is another framework."""
-    linker = get_mode(getattr(fgraph, "_compile_mode", None)).linker
+    linker = _compat.mode_of(fgraph).linker
     if getattr(fgraph, "po_for_jax", False):
         return None
     if name := getattr(linker, "po_name", None):
@@ -64,7 +62,8 @@ class Accelerate(GraphRewriter):
 
     @property
     def _goes_inside(self) -> bool:
-        return not _MODE_REACHES_INSIDE or self.is_wanted is not None
+        """Whether the outer graph's rewrite does the inner graphs, and theirs then nothing."""
+        return not _compat.MODE_REACHES_INNER_GRAPHS or self.is_wanted is not None
 
     def _holds_any(self, op: Any) -> bool:
         nodes = op.fgraph.apply_nodes if has_inner_graph(op) else ()
@@ -81,14 +80,14 @@ class Accelerate(GraphRewriter):
             self.change(fgraph, linker)
         for node in fgraph.toposort() if self._goes_inside else []:
             if self._holds_any(node.op):
-                op = with_inner_graph(node.op, inside)
+                op = _compat.with_inner_graph(node.op, inside)
                 new = Apply(op, node.inputs, [output.type() for output in node.outputs])
                 fgraph.replace_all(zip(node.outputs, new.outputs, strict=True), reason=self.name)
 
 
 @graph_rewriter
 def _mark_for_jax(fgraph: FunctionGraph) -> None:
-    """PyTensor 3.0 does not say whose optimiser this is when PyMC calls JAX's directly."""
+    """The graph may have no mode to go by when PyMC calls JAX's optimiser directly."""
     fgraph.po_for_jax = True
 
 

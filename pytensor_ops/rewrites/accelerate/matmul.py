@@ -5,9 +5,7 @@ That made a small network's step half as long again. But where our threads would
 where a factorisation wakes BLAS's anyway, the products are better left alone.
 """
 
-from collections.abc import Iterator
 from math import prod
-from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
@@ -16,27 +14,16 @@ from pytensor.graph.rewriting.basic import copy_stack_trace
 from pytensor.tensor import TensorVariable, blas
 from pytensor.tensor.math import Dot
 
+from pytensor_ops import _compat
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops.convolve import Convolve
 from pytensor_ops.ops.matmul import product
-from pytensor_ops.rewrites._inner import has_inner_graph
+from pytensor_ops.rewrites._inner import all_nodes, core_op
 
 _PLAIN = Dot, blas.BatchedDot, blas.Dot22
-_GER = getattr(blas, "Ger", ())  # PyTensor 3.4 has none.
-_SCALED = blas.Dot22Scalar, blas.Gemm, blas.Gemv, _GER
+_SCALED = blas.Dot22Scalar, blas.Gemm, blas.Gemv, _compat.Ger
 # An Op whose arrays are smaller than this, in elements, wakes no thread, ours or BLAS's.
 _LEAST_THREADED = 1 << 10
-
-
-def _core(node: Apply) -> Any:
-    return getattr(node.op, "core_op", node.op)
-
-
-def _all_nodes(fgraph: Any) -> Iterator[Apply]:
-    for node in fgraph.apply_nodes:
-        yield node
-        if has_inner_graph(_core(node)):
-            yield from _all_nodes(_core(node).fgraph)
 
 
 def _may_be_large(node: Apply) -> bool:
@@ -45,7 +32,7 @@ def _may_be_large(node: Apply) -> bool:
 
 
 def _may_use_threads(node: Apply) -> bool:
-    op = _core(node)
+    op = core_op(node)
     if not isinstance(op, NativeOp) or op.device != "cpu":
         return False
     # A user who wrote `convolve1d` did not ask for our products, and most signals are short.
@@ -56,16 +43,16 @@ def _may_use_threads(node: Apply) -> bool:
 
 def is_wanted(fgraph: FunctionGraph) -> bool:
     """Decided once for a whole function, so that the products in its inner graphs go along."""
-    nodes = list(_all_nodes(fgraph))
+    nodes = list(all_nodes(fgraph))
     factorises = any(
-        type(_core(node)).__module__.startswith("pytensor.tensor.linalg") for node in nodes
+        type(core_op(node)).__module__.startswith("pytensor.tensor.linalg") for node in nodes
     )
     return not factorises and any(map(_may_use_threads, nodes))
 
 
 def suits(node: Apply) -> bool:
     dtypes = {getattr(variable.type, "dtype", None) for variable in (*node.inputs, *node.outputs)}
-    is_product = isinstance(_core(node), _PLAIN) or isinstance(node.op, _SCALED)
+    is_product = isinstance(core_op(node), _PLAIN) or isinstance(node.op, _SCALED)
     return is_product and dtypes in ({"float32"}, {"float64"}) and _may_be_large(node)
 
 
@@ -77,7 +64,7 @@ def _scaled_sum(old: TensorVariable, keep: TensorVariable, new: TensorVariable) 
 
 
 def _replacement(node: Apply) -> TensorVariable:
-    op = _core(node)
+    op = core_op(node)
     if isinstance(op, blas.Dot22Scalar):
         return node.inputs[2] * product(*node.inputs[:2])
     if isinstance(op, blas.Gemm):
@@ -86,7 +73,7 @@ def _replacement(node: Apply) -> TensorVariable:
     if isinstance(op, blas.Gemv):
         old, scale, a, x, keep = node.inputs
         return _scaled_sum(old, keep, scale * product(a, x[:, None]).squeeze(1))
-    if isinstance(op, _GER):
+    if isinstance(op, _compat.Ger):
         old, scale, x, y = node.inputs
         return old + scale * x[:, None] * y
     return product(*node.inputs)

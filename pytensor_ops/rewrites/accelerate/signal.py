@@ -17,10 +17,7 @@ from pytensor.tensor.exceptions import NotScalarConstantError
 from pytensor.tensor.math import Sum
 
 from pytensor_ops.ops.convolve import Convolve, is_quicker_inline
-
-
-def _core(node: Apply) -> Any:
-    return getattr(node.op, "core_op", node.op)
+from pytensor_ops.rewrites._inner import core_op
 
 
 def _collapsed(x: TensorVariable, axes: set[int]) -> TensorVariable | None:
@@ -60,7 +57,7 @@ def suits(node: Apply) -> bool:
     module = sys.modules.get("pytensor.tensor.signal.conv")
     return (
         module is not None
-        and type(_core(node)) in (module.Convolve1d, module.Convolve2d)
+        and type(core_op(node)) in (module.Convolve1d, module.Convolve2d)
         # Integers would not stay exact, and each call has one mode.
         and node.outputs[0].dtype in ("float32", "float64")
         and _mode(node) is not None
@@ -87,7 +84,7 @@ def _convolve(op: Convolve, inputs: list[Any], shape: Any) -> TensorVariable:
 
 def _is_known_to_be_short(node: Apply) -> bool:
     a, b, y = (v.type.shape for v in (*node.inputs[:2], *node.outputs))
-    if _core(node).ndim > 1 or None in (a[-1], b[-1], *y[:-1]):
+    if core_op(node).ndim > 1 or None in (a[-1], b[-1], *y[:-1]):
         return False
     mode = _mode(node)
     may_be_full = not isinstance(mode, Constant) or bool(mode.data)
@@ -97,7 +94,7 @@ def _is_known_to_be_short(node: Apply) -> bool:
 def _replacement(linker: str, node: Apply) -> list[Variable] | None:
     if not suits(node) or (linker == "numba" and _is_known_to_be_short(node)):
         return None
-    core, [old] = _core(node), node.outputs
+    core, [old] = core_op(node), node.outputs
     leading = old.ndim - core.ndim
     a, b = (operand.astype(old.dtype) for operand in node.inputs[:2])
     a = _unbroadcast(a, b, leading)
