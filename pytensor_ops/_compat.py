@@ -64,6 +64,11 @@ def node_and_shapes(arguments: Sequence[Any]) -> tuple[Apply, list[Any]]:
     return arguments[-2], list(arguments[-1])
 
 
+def branches(op: Op) -> list[Any]:
+    """The graphs inside a lazy `ifelse`, which only 3.4 has."""
+    return list(getattr(op, "inner_graphs", {}).values())
+
+
 def mutable_inner_graph(op: Any) -> FunctionGraph:
     """A copy, since other functions may hold the Op too."""
     return op.fgraph.unfreeze() if MODE_REACHES_INNER_GRAPHS else op.fgraph.clone()
@@ -103,7 +108,7 @@ def mode_of(fgraph: FunctionGraph) -> modes.Mode:
 
 
 def check_broadcast(op: Any, node: Apply, *values: Any) -> None:
-    """Raises the error of an Elemwise, a Blockwise or an Alloc for a size of 1 that is not static."""
+    """Raises the Op's own error if a size of 1 that is not static would have to broadcast."""
     op._check_runtime_broadcast(node, *values)
 
 

@@ -233,7 +233,7 @@ def vectorized(family, index, leading):
 def test_new_axes_on_the_data_are_folded(device, family):
     inputs, outputs, values, expected = vectorized(family, 0, (3, 2))
     ops = [v.owner.op for v in ancestors(outputs[:2]) if v.owner]
-    assert not [op for op in ops if isinstance(op, Blockwise) and hasattr(op.core_op, "kernel")]
+    assert not [op for op in ops if isinstance(op, Blockwise) and hasattr(op.core_op, "operation")]
     assert_all_close(device.function(inputs, outputs)(*values), expected)
 
 

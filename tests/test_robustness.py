@@ -9,6 +9,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.tensor.signal import convolve1d
 
 from tests.backends import PERFORM, first_line, symbols
 from tests.families import each_family
@@ -84,7 +85,11 @@ def test_memory_stays_flat(mode, tmp_path):
     assert failures == 50_000 and growth < 1_000_000  # A leak of 20 bytes a failure would show.
 
 
-@pytest.mark.parametrize("nest", [in_scan, in_op_from_graph])
+def in_ifelse(x, w):
+    return pytensor.ifelse(x.sum() > 0, convolve1d(x, w), x[:, ::-1] * 3)
+
+
+@pytest.mark.parametrize("nest", [in_scan, in_op_from_graph, in_ifelse])
 def test_a_failure_in_an_inner_graph_releases_its_arrays(nest):
     x, w = pt.tensor3(), pt.vector()
     function = pytensor.function([x, w], nest(2 * x[0], w), mode="NUMBA")

@@ -2,7 +2,6 @@
 
 Numba's compile time grows with the square of a function's inputs and outputs, and an optimiser's
 state multiplies both. Apart, the steps share a few small functions, which Python calls in turn.
-PyTensor has no hook for this, so its linker is wrapped; other graphs pass straight through.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +11,7 @@ from typing import Any
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.destroyhandler import DestroyHandler
 from pytensor.graph.fg import FunctionGraph
-from pytensor.link.numba.linker import NumbaLinker
 from pytensor.tensor import TensorType
-from wrapt import patch_function_wrapper
 
 from pytensor_ops.ops._base import NativeOp
 
@@ -31,7 +28,7 @@ def _belongs_to_updates(node: Apply) -> bool:
     return isinstance(node.op, NativeOp) and (node.op.is_update or node.op.only_checks)
 
 
-def _late_nodes(fgraph: FunctionGraph) -> list[Apply]:
+def late_nodes(fgraph: FunctionGraph) -> list[Apply]:
     """The optimiser's nodes and those that must follow them, in order. Empty if not worth it."""
     steps = [node for node in fgraph.apply_nodes if _belongs_to_updates(node)]
     if sum(len(node.outputs) for node in steps) <= _MOST_TOGETHER:
@@ -47,7 +44,7 @@ def _late_nodes(fgraph: FunctionGraph) -> list[Apply]:
     return list(late) if all(isinstance(v.type, TensorType) for v in crossing) else []
 
 
-def _in_parts(
+def in_parts(
     fgraph: FunctionGraph, late: list[Apply], jit: Callable[[FunctionGraph], Compiled]
 ) -> Compiled:
     is_late = set(late)
@@ -98,10 +95,3 @@ def _chained(
         return results(values)
 
     return run
-
-
-@patch_function_wrapper(NumbaLinker, "jit_compile")
-def _jit_compile(original: Any, linker: Any, args: Any, kwargs: Any) -> Compiled:
-    if late := _late_nodes(linker.fgraph):
-        return _in_parts(linker.fgraph, late, lambda part: original(linker.fgraph_convert(part)))
-    return original(*args, **kwargs)

@@ -29,7 +29,7 @@ from pytensor.link.numba.dispatch.basic import (
 from pytensor_ops import _compat
 from pytensor_ops._native import library
 from pytensor_ops._native.call import ERRORS, CallSpec, Result, dtype_code, last_error
-from pytensor_ops.backends import _numba_failures, _numba_updates  # noqa: F401
+from pytensor_ops.backends import _numba_failures, _numba_linker
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Shortcut
 
@@ -183,6 +183,7 @@ def _make_intrinsic(spec: CallSpec, results: Sequence[Result]) -> Any:
         returned = output_types[0] if len(results) == 1 else types.Tuple(output_types)
         return returned(inputs), codegen
 
+    _numba_failures.MAY_FAIL.add(call_native)
     return call_native
 
 
@@ -204,6 +205,7 @@ def _with_shortcut(native: Any, shortcut: Shortcut, node: Apply, kwargs: Any) ->
 
 @register_funcify_and_cache_key(NativeOp)
 def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
+    _numba_linker.install()
     spec, results = op.spec(node.inputs), op.results(node.inputs)
     call_native = _make_intrinsic(spec, results)
 

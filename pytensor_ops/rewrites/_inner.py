@@ -7,6 +7,8 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.scalar import ScalarOp
 
+from pytensor_ops import _compat
+
 
 def has_inner_graph(op: Op) -> bool:
     return isinstance(op, HasInnerGraph) and not isinstance(op, ScalarOp)
@@ -21,5 +23,6 @@ def all_nodes(fgraph: Any) -> Iterator[Apply]:
     """Those of the inner graphs too."""
     for node in fgraph.apply_nodes:
         yield node
-        if has_inner_graph(core_op(node)):
-            yield from all_nodes(core_op(node).fgraph)
+        op = core_op(node)
+        for inner in [op.fgraph] if has_inner_graph(op) else _compat.branches(op):
+            yield from all_nodes(inner)

@@ -6,8 +6,6 @@ from typing import Any
 
 import pytensor
 from pytensor.compile import optdb
-from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.mode import get_mode
 from pytensor.graph.basic import Apply, NominalVariable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter, graph_rewriter
