@@ -30,10 +30,13 @@ from pytensor_ops.ops._declarations import (
     Shortcut,
     Uses,
 )
+from pytensor_ops.ops._looped import older_pickles
 
 Variables = Sequence[TensorVariable]
 SymbolicShape = Sequence[Any]
 OpClass = TypeVar("OpClass", bound=type)
+# See "Compatibility" in docs/architecture.md. Formats 1 to 3 did not store their number.
+PICKLE_FORMAT = 4
 _BASE_PROPS = "function", "device", "overwrites"
 SomeOp = TypeVar("SomeOp", bound="NativeOp")
 
@@ -179,6 +182,14 @@ class NativeOp(COp):
 
     def __hash__(self) -> int:
         return hash((type(self), self._props()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"format": PICKLE_FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("format", None) is None:
+            older_pickles.note_opened()
 
     def __str__(self) -> str:
         device = "" if self.device == "cpu" else f", {self.device}"

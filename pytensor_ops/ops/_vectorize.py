@@ -7,11 +7,12 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import Alloc
-from pytensor.tensor.blockwise import vectorize_node_fallback
+from pytensor.tensor.utils import safe_signature
 
 from pytensor_ops import _compat
 from pytensor_ops.ops._base import NativeOp, sizes_of, wide_integers
 from pytensor_ops.ops._declarations import Batching, PerSample
+from pytensor_ops.ops._looped import Looped
 
 
 def _single_shape(shapes: TensorVariable) -> TensorVariable:
@@ -61,7 +62,8 @@ def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
         leading = _leading_sizes(inputs, extra)
         return op.make_node(*map(partial(_spread, leading=leading), inputs, extra))
     if not isinstance(op.batching, PerSample) or not op.can_fold(batched):
-        return vectorize_node_fallback(op, node, *inputs)
+        ranks = [[v.ndim for v in variables] for variables in (node.inputs, node.outputs)]
+        return Looped(op, safe_signature(*ranks)).make_node(*inputs)
 
     leading = _leading_sizes(inputs, extra)
     batch = sizes_of(inputs[0])[extra[0]]

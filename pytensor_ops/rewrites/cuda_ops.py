@@ -21,7 +21,7 @@ def _on_gpu(op: Op) -> Op:
         return op if op.device == "cuda" or not op.has_cuda else replace(op, device="cuda")
     if isinstance(op, Blockwise):
         core = _on_gpu(op.core_op)
-        return op if core is op.core_op else Blockwise(core, op.signature, name=op.name)
+        return op if core is op.core_op else type(op)(core, op.signature, name=op.name)
     # Done from here, because an inner graph is not always compiled in the outer one's mode.
     if has_inner_graph(op) and any(_on_gpu(n.op) is not n.op for n in op.fgraph.apply_nodes):
         return _compat.with_inner_graph(op, _move_graph.rewrite)

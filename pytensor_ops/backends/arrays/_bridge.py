@@ -13,6 +13,7 @@ from pytensor_ops import _compat
 from pytensor_ops._native import call
 from pytensor_ops.backends.arrays._framework import FORMULAS, Array, Framework
 from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.ops._looped import Looped, older_pickles
 
 Function = Callable[..., Any]
 
@@ -85,8 +86,6 @@ def _looped(fw: Framework, funcify: Any, node: Apply) -> Function:
 
 
 def register(funcify: Any, fw: Framework, wrap: Callable[[Function], Function]) -> None:
-    others_blockwise = funcify.dispatch(Blockwise)
-
     def finished(function: Function) -> Function:
         def native_op(*inputs: Any) -> Any:
             results = function(*inputs)
@@ -98,8 +97,14 @@ def register(funcify: Any, fw: Framework, wrap: Callable[[Function], Function]) 
     def native(op: NativeOp, node: Apply, **kwargs: Any) -> Function:
         return finished(_function(fw, funcify, node))
 
-    @funcify.register(Blockwise)
-    def blockwise(op: Blockwise, node: Apply, **kwargs: Any) -> Function:
-        if isinstance(op.core_op, NativeOp):
-            return finished(_looped(fw, funcify, node))
-        return others_blockwise(op, node=node, **kwargs)
+    @funcify.register(Looped)
+    def looped(op: Blockwise, node: Apply, **kwargs: Any) -> Function:
+        return finished(_looped(fw, funcify, node))
+
+    @older_pickles.when_opened
+    def look_inside_every_blockwise() -> None:
+        theirs = funcify.dispatch(Blockwise)
+
+        @funcify.register(Blockwise)
+        def blockwise(op: Blockwise, node: Apply, **kwargs: Any) -> Function:
+            return (looped if isinstance(op.core_op, NativeOp) else theirs)(op, node=node, **kwargs)
