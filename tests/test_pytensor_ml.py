@@ -77,3 +77,14 @@ def test_a_layers_padding_and_bias_go_into_the_kernel():
     [node] = [n for n in fgraph.apply_nodes if not isinstance(n.op, DimShuffle)]
     assert node.op.padding == ((1, 1), (1, 1)) and len(node.inputs) == 3
     assert node.op.algorithm == "direct"  # As the original, it makes no tiny negatives.
+
+
+@pytest.mark.parametrize("kind", ["Conv2D", "MaxPool2D", "AvgPool2D"])
+def test_a_layer_with_a_prop_that_we_do_not_know_is_left_alone(kind, monkeypatch):
+    channels = dict(in_channels=3, out_channels=4) if kind == "Conv2D" else {}
+    _, outputs = ml_pass(getattr(layers, kind)(kernel_size=2, **channels), np.ones((1, 4, 4, 3)))
+    nodes = list(filter(pytensor_ml.suits, FunctionGraph(outputs=outputs).apply_nodes))
+    assert len(nodes) == 2
+    for node in nodes:
+        monkeypatch.setattr(type(node.op), "__props__", (*node.op.__props__, "groups"))
+        assert not pytensor_ml.suits(node)

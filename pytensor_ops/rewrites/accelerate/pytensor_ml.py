@@ -20,7 +20,14 @@ from pytensor_ops.ops.pool import (
     least_positions,
 )
 
-_LAYERS = "ConvLayer", "ConvLayerGrad", "PoolLayer", "PoolLayerGrad"
+_WINDOW = {"kernel_size", "stride", "dilation"}
+# The layers, with the props that we know. Any other prop could change what a layer computes.
+_LAYERS = {
+    "ConvLayer": _WINDOW,
+    "ConvLayerGrad": _WINDOW | {"compute_dX", "compute_dW"},
+    "PoolLayer": _WINDOW | {"reduction"},
+    "PoolLayerGrad": _WINDOW | {"reduction"},
+}
 
 
 def suits(node: Apply) -> bool:
@@ -28,6 +35,8 @@ def suits(node: Apply) -> bool:
     return (
         name in _LAYERS
         and type(node.op) is getattr(module, name, None)
+        and set(node.op.__props__) == _LAYERS[name]
+        and getattr(node.op, "reduction", "max") in ("max", "mean")
         and len(node.op.kernel_size) <= 3
         and all(v.dtype in ("float32", "float64") for v in (*node.inputs, *node.outputs))
     )
