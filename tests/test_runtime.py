@@ -158,7 +158,11 @@ def test_a_spawned_worker_keeps_the_limit_that_it_set_before_importing_us(tmp_pa
         def chain():
             with threadpoolctl.threadpool_limits(1):
                 import pytensor_ops as po
-                return po.runtime_info()["threads"]
+                [openmp] = threadpoolctl.ThreadpoolController().select(user_api="openmp").info()
+                ours = po.runtime_info()["threads"]
+                with threadpoolctl.threadpool_limits(openmp["num_threads"] + 1):
+                    raised = po.runtime_info()["threads"] - openmp["num_threads"]
+                return ours, openmp["num_threads"] == len(os.sched_getaffinity(0)), raised
 
         if __name__ == "__main__":
             os.environ.pop("OMP_NUM_THREADS", None)
@@ -166,7 +170,7 @@ def test_a_spawned_worker_keeps_the_limit_that_it_set_before_importing_us(tmp_pa
                 print(pool.apply(chain))
         """)
     )
-    assert python(tmp_path / "chain.py", PYTHONPATH=str(ROOT)).strip() == "1"
+    assert python(tmp_path / "chain.py", PYTHONPATH=str(ROOT)).strip() == "(1, True, 1)"
 
 
 def test_threads_that_call_at_once_share_the_cores():

@@ -35,11 +35,20 @@ bool forked = false;
 // A loop inside a task stays on that task's thread.
 thread_local bool in_task = false;
 
+// A limit that the process had set for other libraries before it loaded us. It holds for as long as
+// OpenMP's own count stays at what it was then, so a later limit takes its place.
+struct {
+  int threads = 0, openmp_then = 0;
+} adopted [[maybe_unused]];
+
 int available_threads() {
 #ifdef _OPENMP
-  if (!forked && !in_task) return std::min(omp_get_max_threads(), omp_get_thread_limit());
-#endif
+  if (forked || in_task) return 1;
+  const int openmp = omp_get_max_threads(), allowed = std::min(openmp, omp_get_thread_limit());
+  return openmp == adopted.openmp_then ? std::min(allowed, adopted.threads) : allowed;
+#else
   return 1;
+#endif
 }
 
 // Threads that have lately had parallel work, such as a sampler's chains, divide the cores.
@@ -141,6 +150,12 @@ void run_tasks(i64 tasks, int threads, TaskFunction function, const void* contex
 extern "C" {
 
 PO_EXPORT int po_thread_count() { return available_threads(); }
+
+PO_EXPORT void po_adopt_thread_limit([[maybe_unused]] int threads) {
+#ifdef _OPENMP
+  adopted = {std::max(threads, 1), omp_get_max_threads()};
+#endif
+}
 
 PO_EXPORT int po_has_openmp() {
 #ifdef _OPENMP

@@ -75,7 +75,7 @@ def _adopt_workers_limit() -> None:
     processes, control = sys.modules.get("multiprocessing"), sys.modules.get("threadpoolctl")
     if processes and control and processes.parent_process() and "OMP_NUM_THREADS" not in os.environ:
         counts = [library["num_threads"] for library in control.threadpool_info()]
-        control.threadpool_limits(min(counts, default=None), "openmp")
+        core.po_adopt_thread_limit(min(counts, default=core.po_thread_count()))
 
 
 _apply_settings()
