@@ -19,7 +19,7 @@ from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops._shared import DeviceSharedVariable, shared
 from pytensor_ops.ops._arguments import Arguments, cast
-from pytensor_ops.ops.optim import CheckGradients, Step
+from pytensor_ops.ops.optim import CheckGradients, OptimiserStep
 
 __all__ = ["adadelta", "adagrad", "adam", "rmsprop", "sgd"]
 
@@ -130,7 +130,7 @@ def _updates(
         some = [value for pair in pairs[first : first + _CHECKED_AT_ONCE] for value in pair]
         settings = CheckGradients(function=args.function)(settings, np.int64(first), *some)
 
-    step = Step(function=args.function, rule=rule)
+    step = OptimiserStep(function=args.function, rule=rule)
     updates: _Updates = {}
     for group, gradient in zip(groups, gradients, strict=True):
         updates.update(zip(group, step(settings, gradient, *group, return_list=True), strict=True))

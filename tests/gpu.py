@@ -80,7 +80,7 @@ def calls(function, *values, variants):
         before = launch_count()
         with (
             variant(**options),
-            watching(_generated.Kernel, "launch") as generated,
+            watching(_generated.GeneratedKernel, "launch") as generated,
             library_calls() as handed,
         ):
             results = function(*values)

@@ -13,14 +13,14 @@ namespace po::cuda {
 inline constexpr i64 kEnoughBlocks = 1024;
 
 template <class Argument>
-inline Compiled compiled{Argument::kFile, Argument::kFunction, typeid(Argument).name(),
-                         sizeof(Argument)};
+inline DeviceKernel kernel_of{Argument::kFile, Argument::kFunction, typeid(Argument).name(),
+                              sizeof(Argument)};
 
 // Starts the kernel that takes this struct, with at most `blocks` blocks.
 template <class Argument>
 void launch(Session& session, i64 blocks, const Argument& argument) {
   static_assert(sizeof(Argument) <= 4096, "more than every card takes");
-  session.launch(compiled<Argument>, blocks, &argument);
+  session.launch(kernel_of<Argument>, blocks, &argument);
 }
 
 inline i64 blocks_for(i64 threads) { return ceil_div(threads, kThreads); }

@@ -30,8 +30,8 @@ struct Request {
 void (*serve)(Request*) = nullptr;
 const Entry<void(Session&, const po_call&)>* launchers = nullptr;
 
-std::vector<Compiled*>& all_kernels() {
-  static std::vector<Compiled*> kernels;
+std::vector<DeviceKernel*>& all_kernels() {
+  static std::vector<DeviceKernel*> kernels;
   return kernels;
 }
 
@@ -54,7 +54,7 @@ bool end_session() {
   return true;
 }
 
-CUfunc_st* load(const Compiled& kernel) {
+CUfunc_st* load(const DeviceKernel& kernel) {
   const auto& kernels = all_kernels();
   const Request image =
       ask(Request::kCompile, std::find(kernels.begin(), kernels.end(), &kernel) - kernels.begin());
@@ -70,7 +70,8 @@ CUfunc_st* load(const Compiled& kernel) {
 
 Overrides overrides;
 
-Compiled::Compiled(const char* file, const char* function, const char* mangled_struct, i64 size)
+DeviceKernel::DeviceKernel(const char* file, const char* function, const char* mangled_struct,
+                           i64 size)
     : file(file), argument_size(size) {
   char* name = abi::__cxa_demangle(mangled_struct, nullptr, nullptr, nullptr);
   argument = name ? name : mangled_struct;
@@ -173,7 +174,7 @@ const void* Session::view(const po_tensor& tensor, Shape& strides) {
   return memory - low;
 }
 
-void Session::launch(Compiled& kernel, i64 blocks, const void* argument) {
+void Session::launch(DeviceKernel& kernel, i64 blocks, const void* argument) {
   if (blocks == 0) return;
   auto& handle = kernel.handles[device_.index];
   if (!handle) handle = load(kernel);
@@ -212,7 +213,7 @@ PO_EXPORT void po_cuda_override(int wide, int conv_tile) { overrides = {wide != 
 // Returns 0 past the last kernel.
 PO_EXPORT int po_cuda_describe(i64 index, const char** texts, i64* numbers) {
   if (index >= static_cast<i64>(all_kernels().size())) return 0;
-  const Compiled& kernel = *all_kernels()[index];
+  const DeviceKernel& kernel = *all_kernels()[index];
   texts[0] = kernel.file, texts[1] = kernel.expression.c_str(), texts[2] = kernel.argument.c_str();
   numbers[0] = kernel.argument_size, numbers[1] = kernel.launches;
   return 1;

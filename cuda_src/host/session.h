@@ -16,8 +16,8 @@ namespace po::cuda {
 inline constexpr int kMostDevices = 64;  // As in pytensor_ops/cuda/_discovery.py.
 
 // A kernel that some launcher can start. Every one is listed, so that tests can compile them all.
-struct Compiled {
-  Compiled(const char* file, const char* function, const char* mangled_struct, i64 size);
+struct DeviceKernel {
+  DeviceKernel(const char* file, const char* function, const char* mangled_struct, i64 size);
 
   const char* file;
   // As C++: the kernel with its template arguments, and the struct that it takes.
@@ -75,7 +75,7 @@ class Session {
     return static_cast<T*>(allocate(checked_product(count, sizeof(T))));
   }
 
-  void launch(Compiled& kernel, i64 blocks, const void* argument);
+  void launch(DeviceKernel& kernel, i64 blocks, const void* argument);
 
  private:
   struct Download {

@@ -210,10 +210,10 @@ class Solver {
   Pair pair_at(T* data, i64 index) const {
     return {data + 2 * index * frames_.size, data + (2 * index + 1) * frames_.size};
   }
-  template <class Kernel>
-  void start(const Kernel& kernel) {
+  template <class Arguments>
+  void start(const Arguments& arguments) {
     check_interrupt();
-    launch(session_, blocks_for(frames_.size), kernel);
+    launch(session_, blocks_for(frames_.size), arguments);
   }
   void advance(Pair from, Pair to, bool correct = true) {
     start(FlowStep<T>{frames_, brightness_, {from.u, from.v}, {to.u, to.v}, correct});

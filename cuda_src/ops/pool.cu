@@ -264,10 +264,11 @@ class Layer {
                                                        : nullptr;
   }
 
-  template <class Kernel, class T, class I>
+  template <class Arguments, class T, class I>
   void start(i64 threads) const {
-    launch(session_, blocks_for(threads),
-           Kernel{{session_.input<T>(0), session_.output<T>(0), positions<std::uint8_t>(),
+    launch(
+        session_, blocks_for(threads),
+        Arguments{{session_.input<T>(0), session_.output<T>(0), positions<std::uint8_t>(),
                    positions<i64>(), slide_of<I>(problem_.window, inner_), I(outer_), I(threads),
                    problem_.count == pool::Count::kPadded, problem_.count == pool::Count::kOne}});
   }

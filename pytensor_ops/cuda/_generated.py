@@ -32,7 +32,7 @@ def c_type(dtype: Any) -> str:
         raise NotImplementedError(f"there are no {dtype} kernels") from None
 
 
-class Kernel:
+class GeneratedKernel:
     """`function<parameter>` from a header, which takes the struct `arguments<parameter>`."""
 
     def __init__(
@@ -132,21 +132,23 @@ class Map:
             f"{np.dtype(t).char}{8 - np.dtype(t).itemsize}x" for t in values or ["int64"]
         )
         self._pack = struct.Struct(f"{len(arrays)}Q{formats}").pack
-        self._kernels: dict[int, Kernel] = {}
+        self._kernels: dict[int, GeneratedKernel] = {}
 
     def fits(self, rank: int) -> bool:
         arrays, values = self.counts
         words = arrays + values + 2 + capacity(rank) * (3 + arrays)
         return 8 * words <= _MOST_ARGUMENT_BYTES
 
-    def _kernel(self, room: int) -> Kernel:
+    def _kernel(self, room: int) -> GeneratedKernel:
         arrays, values = self.counts
         body = f"""struct {self.name} {{
             static constexpr int kArrays = {arrays}, kValues = {values}, kRank = {room};
             static PO_DEVICE void apply(char* const* at, const i64* values, i64 i) {{
             {self.code}
             }} }};"""
-        kernel = Kernel(self.headers, body, "map", "MapArguments", f"po::cuda::{self.name}")
+        kernel = GeneratedKernel(
+            self.headers, body, "map", "MapArguments", f"po::cuda::{self.name}"
+        )
         return self._kernels.setdefault(room, kernel)
 
     def __call__(self, shape: Shape, arrays: Sequence[Any], values: Sequence[Any] = ()) -> None:

@@ -21,8 +21,8 @@ _DIGEST_BYTES = sha256().digest_size
 _logger = logging.getLogger("pytensor_ops")
 
 
-class CudaKernel(NamedTuple):
-    """The fields of `Compiled` in session.h."""
+class DeviceKernel(NamedTuple):
+    """The fields of `DeviceKernel` in session.h."""
 
     file: str
     expression: str
@@ -31,16 +31,16 @@ class CudaKernel(NamedTuple):
     launches: int
 
 
-def _describe(index: int) -> CudaKernel | None:
+def _describe(index: int) -> DeviceKernel | None:
     texts, numbers = (ctypes.c_char_p * 3)(), (ctypes.c_int64 * 2)()
     if not core.po_cuda_describe(ctypes.c_int64(index), texts, numbers):
         return None
     file, expression, argument = ((text or b"").decode() for text in texts)
-    return CudaKernel(file, expression, argument, *numbers)
+    return DeviceKernel(file, expression, argument, *numbers)
 
 
-def all_kernels() -> list[CudaKernel]:
-    kernels: list[CudaKernel] = []
+def all_kernels() -> list[DeviceKernel]:
+    kernels: list[DeviceKernel] = []
     while kernel := _describe(len(kernels)):
         kernels.append(kernel)
     return kernels
@@ -66,7 +66,7 @@ def options(architecture: int) -> list[str]:
     return [*chosen, "--no-cache"] if _nvrtc.version() >= (12, 9) else chosen
 
 
-def cubin(kernel: CudaKernel, architecture: int) -> Cubin:
+def cubin(kernel: DeviceKernel, architecture: int) -> Cubin:
     source = f"""
         #include "{kernel.file}"
         static_assert(sizeof({kernel.argument}) == {kernel.argument_size} &&

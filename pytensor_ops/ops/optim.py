@@ -42,7 +42,7 @@ class CheckGradients(OptimiserOp):
 
 
 @with_props
-class Step(OptimiserOp):
+class OptimiserStep(OptimiserOp):
     """settings, gradient, parameter, *state -> parameter, *state"""
 
     operation = "optimiser_step"
@@ -66,3 +66,6 @@ class Step(OptimiserOp):
 
     def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
         return [(i, i + 2) for i in range(len(node.outputs))]
+
+
+Step = OptimiserStep  # The name in pickles of formats 2 and 3.

@@ -1,7 +1,5 @@
 """Local response normalisation."""
 
-
-
 from pytensor_ops.backends.arrays._framework import Array, Axis, Framework, Shape, formula
 from pytensor_ops.backends.arrays.windows import windows_along
 from pytensor_ops.ops import lrn

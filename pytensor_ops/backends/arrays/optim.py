@@ -11,9 +11,9 @@ def _checked(fw: Framework, op: Any, shape: Shape, settings: Array, *rest: Array
     return settings
 
 
-@formula(optim.Step)
+@formula(optim.OptimiserStep)
 def _step(
-    fw: Framework, op: optim.Step, shape: Shape, settings: Array, g: Array, *arrays: Array
+    fw: Framework, op: optim.OptimiserStep, shape: Shape, settings: Array, g: Array, *arrays: Array
 ) -> list[Array]:
     """The arithmetic of common_src/ops/optim.h."""
     root, (parameter, *state) = fw.xp.sqrt, arrays

@@ -12,7 +12,7 @@ from pytensor.tensor.math import Dot
 
 from pytensor_ops.cuda import _arrays, _cublas, _device
 from pytensor_ops.cuda._arrays import DeviceArray, empty, reshape, transpose, upload
-from pytensor_ops.cuda._generated import Kernel, c_type
+from pytensor_ops.cuda._generated import GeneratedKernel, c_type
 from pytensor_ops.cuda._libraries import Choice, Failure, self_check
 from pytensor_ops.cuda._lower._base import Context, Step, dtype_of, lower
 
@@ -20,8 +20,8 @@ _TILE = 64  # kProductTile
 
 
 @cache
-def _kernel(dtype: np.dtype) -> Kernel:
-    return Kernel(["product"], "", "product", "ProductArguments", c_type(dtype))
+def _kernel(dtype: np.dtype) -> GeneratedKernel:
+    return GeneratedKernel(["product"], "", "product", "ProductArguments", c_type(dtype))
 
 
 def _own_product(a: DeviceArray, b: DeviceArray, result: DeviceArray) -> None:

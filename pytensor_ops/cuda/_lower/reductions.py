@@ -15,7 +15,7 @@ from pytensor_ops.cuda._arrays import DeviceArray, empty
 from pytensor_ops.cuda._generated import (
     ENOUGH_BLOCKS,
     THREADS,
-    Kernel,
+    GeneratedKernel,
     Shape,
     c_type,
     capacity,
@@ -61,9 +61,11 @@ def _plan(shape: Shape, strides: Shape, axes: Shape, last: bool) -> tuple[int, i
 
 
 @cache
-def _kernel(rule: str, room: int) -> Kernel:
+def _kernel(rule: str, room: int) -> GeneratedKernel:
     code = f"struct Rule {rule} static constexpr int kRank = {room}; }};"
-    return Kernel(["reduce", "scalar"], code, "reduce", "ReduceArguments", "po::cuda::Rule")
+    return GeneratedKernel(
+        ["reduce", "scalar"], code, "reduce", "ReduceArguments", "po::cuda::Rule"
+    )
 
 
 def _reduce(rule: str, state: np.dtype, x: DeviceArray, axes: Shape, dtype: np.dtype) -> Any:

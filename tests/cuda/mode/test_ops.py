@@ -377,7 +377,7 @@ def test_no_template_spills(rng):
     def build(x, i):
         return [x.astype("float32") @ x.T.astype("float32"), x @ x.T, x.argmax(), x[i].inc(1).sum()]
 
-    with gpu.watching(_generated.Kernel, "launch") as launch:
+    with gpu.watching(_generated.GeneratedKernel, "launch") as launch:
         compare(build, rng.random((3, 4)), np.array([1]), mode=po.cuda.mode(cublas=False))
     kernels = {kernel: len(argument) for (kernel, _, argument), _ in launch.call_args_list}
     assert len(kernels) > 6
