@@ -4,6 +4,9 @@
 #include "cuda_src/device/kernel.h"
 
 #define PO_DEVICE __device__ __forceinline__
+#ifndef PO_DECLARE_DYNAMIC_SHARED  // The simulator has its own.
+#define PO_DECLARE_DYNAMIC_SHARED(name) extern __shared__ __align__(16) char name[]
+#endif
 
 namespace po::cuda {
 
@@ -59,11 +62,18 @@ PO_DEVICE I peel(I& index, I size) {
   return coordinate;
 }
 
+// The block's shared memory whose size the launch chose.
+template <class T>
+PO_DEVICE T* dynamic_shared() {
+  PO_DECLARE_DYNAMIC_SHARED(bytes);
+  return reinterpret_cast<T*>(bytes);
+}
+
 // Calls body(i) for each i < count, with neighbouring threads on neighbouring i.
 template <class I, class Body>
 PO_DEVICE void for_each_index(I count, const Body& body) {
-  const Unsigned<I> step = Unsigned<I>(gridDim.x) * kThreads;
-  for (Unsigned<I> i = Unsigned<I>(blockIdx.x) * kThreads + threadIdx.x; i < Unsigned<I>(count);
+  const Unsigned<I> step = Unsigned<I>(gridDim.x) * blockDim.x;
+  for (Unsigned<I> i = Unsigned<I>(blockIdx.x) * blockDim.x + threadIdx.x; i < Unsigned<I>(count);
        i += step) {
     body(I(i));
   }

@@ -11,7 +11,7 @@
 
 namespace po::cuda {
 
-// Every kernel has one-dimensional blocks of this size, and loops over the grid.
+// The usual size of a block. A launch may choose another: see Launch in host/session.h.
 inline constexpr int kThreads = 256;
 inline constexpr int kWarp = 32;
 

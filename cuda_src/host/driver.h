@@ -11,6 +11,7 @@ struct CUstream_st;
 
 // Each one's name in cuda.h, the symbol that it stands for there, and its parameters.
 #define PO_DRIVER_CALLS(F)                                                                        \
+  F(cuFuncSetAttribute, cuFuncSetAttribute, CUfunc_st*, int, int)                                 \
   F(cuGetErrorName, cuGetErrorName, int, const char**)                                            \
   F(cuLaunchKernel, cuLaunchKernel, CUfunc_st*, unsigned, unsigned, unsigned, unsigned, unsigned, \
     unsigned, unsigned, CUstream_st*, void**, void**)                                             \
@@ -22,6 +23,8 @@ struct CUstream_st;
 namespace po::cuda {
 
 inline constexpr int kOutOfMemory = 2;  // CUDA_ERROR_OUT_OF_MEMORY
+// CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+inline constexpr int kMostDynamicSharedBytes = 8;
 // From CUDA_ERROR_ILLEGAL_ADDRESS to CUDA_ERROR_LAUNCH_FAILED are the faults of a running kernel.
 inline constexpr int kFirstFault = 700, kLastFault = 719;
 

@@ -16,11 +16,17 @@ template <class Argument>
 inline DeviceKernel kernel_of{Argument::kFile, Argument::kFunction, typeid(Argument).name(),
                               sizeof(Argument)};
 
-// Starts the kernel that takes this struct, with at most `blocks` blocks.
+// Starts the kernel that takes this struct.
+template <class Argument>
+void launch(Session& session, const Launch& how, const Argument& argument) {
+  static_assert(sizeof(Argument) <= 4096, "more than every card takes");
+  session.launch(kernel_of<Argument>, how, &argument);
+}
+
+// The same for a kernel that loops over at most `blocks` blocks of kThreads threads.
 template <class Argument>
 void launch(Session& session, i64 blocks, const Argument& argument) {
-  static_assert(sizeof(Argument) <= 4096, "more than every card takes");
-  session.launch(kernel_of<Argument>, blocks, &argument);
+  launch(session, session.looping(blocks), argument);
 }
 
 inline i64 blocks_for(i64 threads) { return ceil_div(threads, kThreads); }

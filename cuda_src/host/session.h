@@ -9,6 +9,7 @@
 
 #include "common_src/operation.h"
 #include "common_src/strides.h"
+#include "cuda_src/device/kernel.h"
 #include "cuda_src/host/driver.h"
 
 namespace po::cuda {
@@ -24,7 +25,21 @@ struct DeviceKernel {
   std::string expression, argument;
   i64 argument_size;
   std::atomic<CUfunc_st*> handles[kMostDevices] = {};
+  std::atomic<unsigned> shared_bytes_allowed[kMostDevices] = {};
   std::atomic<i64> launches{0};
+};
+
+struct Dim3 {
+  unsigned x = 1, y = 1, z = 1;
+};
+
+// How a kernel is started. Session::looping gives the usual values, which a launcher may change.
+struct Launch {
+  Dim3 grid, block;
+  unsigned shared_bytes;  // For `dynamic_shared`, beyond the kernel's own __shared__ arrays.
+  // Memory goes back to the pool when the call returns, which is safe on the session's stream. A
+  // launcher that uses another must make the session's wait for it.
+  CUstream_st* stream;
 };
 
 template <class T>
@@ -75,7 +90,9 @@ class Session {
     return static_cast<T*>(allocate(checked_product(count, sizeof(T))));
   }
 
-  void launch(DeviceKernel& kernel, i64 blocks, const void* argument);
+  // For a kernel that loops over its grid: one dimension, with at most `blocks` blocks.
+  Launch looping(i64 blocks, unsigned threads = kThreads) const;
+  void launch(DeviceKernel& kernel, const Launch& how, const void* argument);
 
  private:
   struct Download {

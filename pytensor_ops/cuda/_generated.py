@@ -1,7 +1,6 @@
 """Kernels whose source is written for a graph, around the templates in cuda_src/graph."""
 
 import ctypes
-import json
 import struct
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -47,9 +46,7 @@ class GeneratedKernel:
         source = "".join(f'#include "{header}"\n' for header in self.headers)
         source += f"namespace po::cuda {{\n{self.code}\n"
         source += f"static_assert(sizeof({self.arguments}) == {size});\n}}\n"
-        # The cubin carries its source, for whoever debugs it and for the simulated driver.
-        text = json.dumps(f"// {self.expression}\n{source}")
-        source += f'extern "C" {{ __device__ char po_source[] = {text}; }}\n'
+        source = _kernels.carrying_itself(source, self.expression)
         return _kernels.compiled(source, self.headers, self.expression, architecture)
 
     def _load(self, gpu: _device.Gpu, size: int) -> ctypes.c_void_p:
@@ -62,12 +59,24 @@ class GeneratedKernel:
         return self._handles.setdefault(gpu.index, function)
 
     def launch(self, blocks: int, argument: bytes) -> None:
+        """With at most `blocks` blocks of the usual size, over which the kernel loops."""
+        grid = min(blocks, _device.current().multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
+        self.launch_as((grid, 1, 1), (THREADS, 1, 1), argument)
+
+    def launch_as(
+        self,
+        grid: Shape,
+        block: Shape,
+        argument: bytes,
+        shared_bytes: int = 0,
+        stream: int | None = None,
+    ) -> None:
+        """`shared_bytes` may be up to 48 KB. The stream is by default the GPU's own."""
         gpu = _device.current()
         handle = self._handles.get(gpu.index) or self._load(gpu, len(argument))
-        grid = min(blocks, gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
         pointer = ctypes.c_void_p.from_buffer(ctypes.c_char_p(argument))
         if status := _driver.library().cuLaunchKernel(
-            handle, grid, 1, 1, THREADS, 1, 1, 0, None, pointer, None
+            handle, *grid, *block, shared_bytes, stream or gpu.native.stream, pointer, None
         ):
             _driver.check(status, f"launch {self.expression}")
 

@@ -1,6 +1,7 @@
 """The kernels that the launchers can start, compiled on first use and cached on disk."""
 
 import ctypes
+import json
 import logging
 import os
 import re
@@ -74,6 +75,12 @@ def cubin(kernel: DeviceKernel, architecture: int) -> Cubin:
                       "the kernel does not match its launcher");
     """
     return compiled(source, [kernel.file], kernel.expression, architecture)
+
+
+def carrying_itself(source: str, expression: str) -> str:
+    """Source whose cubin will hold its text, for whoever debugs it and for the simulated driver."""
+    text = json.dumps(f"// {expression}\n{source}", ensure_ascii=False)
+    return f'{source}extern "C" {{ __device__ char po_source[] = {text}; }}\n'
 
 
 def compiled(source: str, includes: list[str], expression: str, architecture: int) -> Cubin:

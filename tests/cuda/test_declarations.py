@@ -54,6 +54,8 @@ def test_driver_calls():
     check_driver("""
         PO_DRIVER_CALLS(CHECK)
         static_assert(po::cuda::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
+        static_assert(po::cuda::kMostDynamicSharedBytes ==
+                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
         static_assert(po::cuda::kFirstFault == CUDA_ERROR_ILLEGAL_ADDRESS);
         static_assert(po::cuda::kLastFault == CUDA_ERROR_LAUNCH_FAILED);
     """)

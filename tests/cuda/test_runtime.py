@@ -253,3 +253,14 @@ def test_the_c_code_holds_the_launch():
         "run_cuda",
     ]
     assert str(node.op) in pytensor.dprint(node.outputs, file="str") and "cuda" in str(node.op)
+
+
+@pytest.mark.simulator
+def test_every_launch_goes_to_the_devices_stream(monkeypatch):
+    x = pt.tensor3()
+    function = pytensor.function([x], pt.exp(po.lrn(x)), mode="CUDA")
+    monkeypatch.setattr(_device.gpu().native, "stream", 40)
+    first = gpu.launch_count()
+    function(X)
+    launches = range(first, gpu.launch_count())
+    assert list(map(gpu.simulator.sim_launch_stream, launches)) == [40, 40]

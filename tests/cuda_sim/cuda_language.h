@@ -17,18 +17,21 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Blocks run one after another. The driver finds these by name, to fill them with NaN.
 #define __shared__ static
+#define PO_DECLARE_DYNAMIC_SHARED(name) char* const name = sim::position.dynamic_shared
 
 #define threadIdx sim::position.thread
 #define blockIdx sim::position.block
+#define blockDim sim::position.block_size
 #define gridDim sim::position.grid
 #define __syncthreads() sim::barrier(__LINE__)
 #define atomicCAS sim::compare_and_swap
 
 using std::acos, std::acosh, std::asin, std::asinh, std::atan, std::atan2, std::atanh, std::ceil,
     std::copysign, std::cos, std::cosh, std::erf, std::erfc, std::exp, std::exp2, std::expm1,
-    std::fabs, std::floor, std::fma, std::fmax, std::fmin, std::fmod, std::isfinite, std::lgamma,
-    std::log, std::log10, std::log1p, std::log2, std::pow, std::rint, std::round, std::sin,
-    std::sinh, std::sqrt, std::tan, std::tanh, std::tgamma, std::trunc;
+    std::fabs, std::floor, std::fma, std::fmax, std::fmin, std::fmod, std::isfinite, std::isinf,
+    std::isnan, std::signbit, std::cbrt, std::hypot, std::lgamma, std::log, std::log10, std::log1p,
+    std::log2, std::pow, std::rint, std::round, std::sin, std::sinh, std::sqrt, std::tan, std::tanh,
+    std::tgamma, std::trunc;
 
 template <class T>
 T rsqrt(T x) {

@@ -24,6 +24,7 @@ struct CUfunc_st {
   std::string name, source;
   int device;
   unsigned registers, most_threads, shared_bytes, argument_size;
+  unsigned most_dynamic_bytes;
   const sim::Entry* entry;
   std::vector<std::pair<char*, size_t>> shared_arrays;
 };
@@ -43,10 +44,12 @@ constexpr int kCudaMachine = 190;
 // Attributes in a cubin's .nv.info sections.
 constexpr int kMostThreads = 0x05, kParameterBytes = 0x19, kRegisters = 0x2f;
 constexpr unsigned kBlockRegisters = 64 << 10, kBlockSharedBytes = 48 << 10;
+// What a kernel can ask for on sm_80.
+constexpr unsigned kMostSharedBytes = 163 << 10;
 // From sm_90 on, a cubin counts these for the system.
 constexpr unsigned kReservedSharedBytes = 1024;
 
-auto& launch_log = *new std::vector<const CUfunc_st*>;
+auto& launch_log = *new std::vector<std::pair<const CUfunc_st*, CUstream>>;
 long modules_loaded = 0;
 
 // A record is a format, an attribute and 16 bits: its value, or the size of the words after it.
@@ -123,29 +126,35 @@ void on_fault(int, siginfo_t*, void*) {
   sigaction(SIGSEGV, &outer_handler, nullptr);
 }
 
-void run_grid(const CUfunc_st& function, const void* argument, unsigned blocks, unsigned threads) {
+// The grid and the block's size are in `position`.
+void run_grid(const CUfunc_st& function, const void* argument, unsigned shared_bytes) {
   const bool reversed = setting("REVERSED", 0);
-  position.grid.x = blocks;
-  races::start_launch(function.shared_arrays);
-  for (unsigned block = 0; block < blocks; ++block) {
-    position.block.x = reversed ? blocks - 1 - block : block;
-    for (const auto& [array, size] : function.shared_arrays) std::memset(array, 0xff, size);
-    const char* error = run_block(*function.entry, argument, threads, reversed);
+  // Static, since a fault jumps out of here. Exactly as large as asked for, for ASan's sake.
+  static std::vector<char> dynamic;
+  static std::vector<std::pair<char*, size_t>> shared;
+  dynamic = std::vector<char>(shared_bytes), shared = function.shared_arrays;
+  if (shared_bytes) shared.push_back({dynamic.data(), shared_bytes});
+  position.dynamic_shared = dynamic.data();
+  races::start_launch(shared);
+  for (unsigned block = 0, blocks = position.grid.count(); block < blocks; ++block) {
+    position.block_number = reversed ? blocks - 1 - block : block;
+    position.block = position.grid.at(position.block_number);
+    for (const auto& [array, size] : shared) std::memset(array, 0xff, size);
+    const char* error = run_block(*function.entry, argument, reversed);
     if (error || (error = races::found())) {
       return poison(CUDA_ERROR_LAUNCH_FAILED, (function.name + ": " + error).c_str());
     }
   }
 }
 
-void run_guarded(const CUfunc_st& function, const void* argument, unsigned blocks,
-                 unsigned threads) {
+void run_guarded(const CUfunc_st& function, const void* argument, unsigned shared_bytes) {
   struct sigaction handler{};
   handler.sa_sigaction = on_fault, handler.sa_flags = SA_SIGINFO;
   sigaction(SIGSEGV, &handler, &outer_handler);
   open_memory();
   in_kernel = true;
   if (sigsetjmp(faulted, 1) == 0) {
-    run_grid(function, argument, blocks, threads);
+    run_grid(function, argument, shared_bytes);
   } else {
     poison(CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel touched memory outside its arrays");
   }
@@ -161,7 +170,10 @@ using namespace sim;
 
 extern "C" long sim_module_count() { return modules_loaded; }
 extern "C" long sim_launch_count() { return launch_log.size(); }
-extern "C" const char* sim_launch_name(long index) { return launch_log[index]->name.c_str(); }
+extern "C" const char* sim_launch_name(long index) { return launch_log[index].first->name.c_str(); }
+extern "C" long sim_launch_stream(long index) {
+  return reinterpret_cast<long>(launch_log[index].second);
+}
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const Call call;
@@ -193,6 +205,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     function.registers = attribute(cubin.contents(".nv.info"), kRegisters, index, 0);
     function.most_threads = attribute(info, kMostThreads, -1, 1024);
     function.shared_bytes = shared ? shared->sh_size : 0;
+    function.most_dynamic_bytes =
+        kBlockSharedBytes - std::min(function.shared_bytes, kBlockSharedBytes);
     function.argument_size = attribute(info, kParameterBytes, -1, 0);
   });
   return CUDA_SUCCESS;
@@ -221,6 +235,16 @@ CUresult cuModuleGetFunction(CUfunction* result, CUmodule module, const char* na
   return *result = &function, CUDA_SUCCESS;
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  const Call call;
+  if (call.status) return call.status;
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_NOT_SUPPORTED;
+  if (value < 0 || function->shared_bytes + value > kMostSharedBytes) {
+    return refuse(CUDA_ERROR_INVALID_VALUE, "a block cannot have that much shared memory");
+  }
+  return function->most_dynamic_bytes = value, CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** arguments, void** extra) {
@@ -233,18 +257,17 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return refuse(CUDA_ERROR_INVALID_VALUE, "the grid is empty or too large");
   }
   const size_t threads = size_t{block_x} * block_y * block_z;
-  if (threads - 1 >= function->most_threads ||
-      function->shared_bytes + size_t{shared_bytes} > kBlockSharedBytes) {
+  if (threads - 1 >= function->most_threads || block_z > 64 ||
+      function->shared_bytes > kBlockSharedBytes || shared_bytes > function->most_dynamic_bytes) {
     return refuse(CUDA_ERROR_INVALID_VALUE, "the block is empty or too large");
   }
   if ((function->registers + 7) / 8 * 8 * threads > setting("REGISTERS", kBlockRegisters)) {
     return refuse(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "the block needs too many registers");
   }
-  if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes || stream || extra) {
-    return refuse(CUDA_ERROR_NOT_SUPPORTED, "only plain one-dimensional launches are simulated");
-  }
-  launch_log.push_back(function);
-  if (!setting("DRY", 0)) run_guarded(*function, arguments[0], grid_x, threads);
+  if (extra) return refuse(CUDA_ERROR_NOT_SUPPORTED, "arguments in `extra` are not simulated");
+  launch_log.push_back({function, stream});
+  position.grid = {grid_x, grid_y, grid_z}, position.block_size = {block_x, block_y, block_z};
+  if (!setting("DRY", 0)) run_guarded(*function, arguments[0], shared_bytes);
   return CUDA_SUCCESS;
 }
 

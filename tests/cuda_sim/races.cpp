@@ -60,7 +60,7 @@ void note_read(Access& reads, const Access& now) {
 void touch(const void* start, size_t size, bool writes) {
   if (is_local(start)) return;
   const bool shared = is_shared(static_cast<const char*>(start));
-  const Access now{position.block.x, position.thread.x, barriers_passed};
+  const Access now{position.block_number, position.thread_number, barriers_passed};
   const auto first = reinterpret_cast<std::uintptr_t>(start);
   Page* page = nullptr;
   for (std::uintptr_t byte = first; byte < first + size; ++byte) {

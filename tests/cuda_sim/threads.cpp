@@ -69,6 +69,7 @@ struct Fiber {
 };
 
 Fiber fibers[kMostThreads];
+Index thread_indices[kMostThreads];
 Context scheduler;
 const Entry* running;
 const void* running_argument;
@@ -76,7 +77,7 @@ char* const stacks =
     static_cast<char*>(mmap(nullptr, kMostThreads* kStackBytes, PROT_READ | PROT_WRITE,
                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
 
-Fiber& current() { return fibers[position.thread.x]; }
+Fiber& current() { return fibers[position.thread_number]; }
 
 void wait_as(State state) {
   current().state = state;
@@ -93,9 +94,10 @@ const char* run_warp(unsigned first, unsigned lanes, bool reversed) {
   for (;;) {
     unsigned shuffling = 0;
     for (unsigned i = 0; i < lanes; ++i) {
-      position.thread.x = first + (reversed ? lanes - 1 - i : i);
+      const unsigned number = position.thread_number = first + (reversed ? lanes - 1 - i : i);
+      position.thread = thread_indices[number];
       if (current().state == State::kReady) scheduler.switch_to(current().context);
-      if (current().state == State::kAtShuffle) shuffling |= 1u << position.thread.x % kWarp;
+      if (current().state == State::kAtShuffle) shuffling |= 1u << number % kWarp;
     }
     if (!shuffling) return nullptr;
     for (unsigned lane = 0; lane < lanes; ++lane) {
@@ -136,10 +138,14 @@ unsigned long shuffle_down(unsigned mask, unsigned long bits, unsigned delta) {
   return current().received;
 }
 
-const char* run_block(const Entry& entry, const void* argument, unsigned threads, bool reversed) {
+const char* run_block(const Entry& entry, const void* argument, bool reversed) {
+  const unsigned threads = position.block_size.count();
   if (stacks == MAP_FAILED) std::abort();
   running = &entry, running_argument = argument;
   for (unsigned t = 0; t < threads; ++t) {
+    thread_indices[t] = position.block_size.count() == position.block_size.x
+                            ? Index{t, 0, 0}
+                            : position.block_size.at(t);
     fibers[t].context.start(stacks + t * kStackBytes, thread_main);
     fibers[t].state = State::kReady;
   }

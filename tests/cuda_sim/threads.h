@@ -6,11 +6,17 @@
 namespace sim {
 
 struct Index {
-  unsigned x;
+  unsigned x, y, z;
+
+  unsigned count() const { return x * y * z; }
+  // The coordinates of a place in a grid or a block of this size.
+  Index at(unsigned number) const { return {number % x, number / x % y, number / x / y}; }
 };
 
 struct Position {
-  Index thread, block, grid;
+  Index thread, block, block_size, grid;
+  unsigned thread_number, block_number;
+  char* dynamic_shared;
 };
 extern Position position;
 // A count that changes each time the running block passes a barrier.
@@ -32,6 +38,6 @@ unsigned long long compare_and_swap(unsigned long long* word, unsigned long long
                                     unsigned long long value);
 
 // Returns what went wrong, or null.
-const char* run_block(const Entry& entry, const void* argument, unsigned threads, bool reversed);
+const char* run_block(const Entry& entry, const void* argument, bool reversed);
 
 }  // namespace sim
