@@ -15,7 +15,7 @@ from pytensor_ops.cuda import _arrays, _device, _driver, _foreign
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._host_steps import downloader, is_array
 from pytensor_ops.cuda._lower import Place
-from pytensor_ops.cuda._program import Program
+from pytensor_ops.cuda._planner import Planner
 from pytensor_ops.cuda._status import Status
 
 
@@ -46,10 +46,10 @@ class Call:
             for output, i in self.updates.items()
             if isinstance(fgraph.inputs[i], SharedVariable) and self.places[i] is not Place.HOST
         }
-        on_host: list[str] = []
-        self.program = Program(fgraph, self.places, linker, self.status, on_host, overwritten)
-        if on_host:
-            names = "; ".join(dict.fromkeys(on_host))
+        planner = Planner(linker, self.status)
+        self.program = planner.plan(fgraph, self.places, overwritten)
+        if planner.on_host:
+            names = "; ".join(dict.fromkeys(planner.on_host))
             if linker.strict:
                 raise NotImplementedError(f"the strict CUDA mode has no kernel for: {names}")
             message = f"the CUDA mode runs these Ops on the host, which costs transfers: {names}"
