@@ -16,7 +16,7 @@ set(CMAKE_SHARED_MODULE_PREFIX "")
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_definitions(NDEBUG)
 add_compile_options(
-  -std=c++17 -g0 -Wall -Wextra -Wno-psabi -fvisibility=hidden
+  -std=c++17 -pipe -g0 -Wall -Wextra -Wno-psabi -fvisibility=hidden
   -ffp-contract=fast -fno-math-errno -fwrapv
   -fno-strict-aliasing  # Tiles of floats also carry integer labels.
 )

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,14 +12,32 @@ from zlib import crc32
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-ISAS = ["baseline"]
-if platform.machine().lower() in ("x86_64", "amd64"):
-    ISAS += ["avx2", "avx512"]
-if chosen := os.environ.get("PYTENSOR_OPS_BUILD_ISAS"):
-    if not set(chosen.split(",")) <= set(ISAS):
-        sys.exit(f"PYTENSOR_OPS_BUILD_ISAS must list some of {ISAS}, got {chosen!r}")
-    ISAS = chosen.split(",")
 
+def widest_instruction_set() -> str:
+    """The widest that this machine runs, according to the compiler."""
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    macros = subprocess.check_output([*compiler, "-march=native", "-dM", "-E", "-xc++", os.devnull])
+    if b"__AVX512VL__" in macros:
+        return "avx512"
+    return "avx2" if b"__AVX2__" in macros else "baseline"
+
+
+def instruction_sets() -> list[str]:
+    """Those to build kernels for: all that the platform has, unless a variable says otherwise."""
+    known = ["baseline"]
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        known += ["avx2", "avx512"]
+    chosen = os.environ.get("PYTENSOR_OPS_BUILD_ISAS")
+    if not chosen:
+        return known
+    if chosen == "native":
+        return known if len(known) == 1 else [widest_instruction_set()]
+    if not set(chosen.split(",")) <= set(known):
+        sys.exit(f"PYTENSOR_OPS_BUILD_ISAS must be native or list some of {known}, got {chosen!r}")
+    return chosen.split(",")
+
+
+ISAS = instruction_sets()
 NATIVE = "pytensor_ops._native"
 LIBRARIES = ["core", *(f"kernels_{isa}" for isa in ISAS)]
 
@@ -55,8 +74,13 @@ class BuildWithCMake(build_ext):
 
     def run(self) -> None:
         super().run()
+        core = Path(self.get_ext_fullpath(f"{NATIVE}.core"))
+        # Kernels from an earlier build must not stay beside a new core.
+        for path in core.parent.glob(core.name.replace("core", "kernels_*")):
+            if path.name.partition(".")[0] not in LIBRARIES:
+                path.unlink()
         # What is compiled at run time must match the library, so it is copied with it.
-        include = Path(self.get_ext_fullpath(f"{NATIVE}.core")).with_name("include")
+        include = core.with_name("include")
         shutil.rmtree(include, ignore_errors=True)
         for tree in ("common_src", "cuda_src"):
             shutil.copytree(tree, include / tree, ignore=shutil.ignore_patterns("*.cpp", "host"))
