@@ -110,7 +110,8 @@ inline Validated validate_layer(const po_call& call, bool transposed) {
   require_operands(call, params, {"x", "w"});
   Validated valid = validate(params, call.inputs[0], call.inputs[1], transposed);
   if (call.n_inputs > 2) {
-    i64& channels = (transposed ? valid.x : valid.y)[params.channel_axis()];
+    Shape& output = transposed ? valid.x : valid.y;
+    i64& channels = output[params.channel_axis()];
     require_type(call.inputs[2], "bias", call.inputs[0].dtype, 1);
     channels = require_shape(call.inputs[2], "bias", {channels})[0];
   }

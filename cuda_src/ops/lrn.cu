@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kThreads) lrn_untiled(const __grid_constant__ 
       return;
     }
     const T base = lrn.k + lrn.gain * sum;
-    const T result = (a.step == LrnStep::kShares ? lrn.dy : lrn.x)[i] * factor_of(lrn, base);
+    const T result = (a.step == LrnStep::kShares ? lrn.dy[i] : lrn.x[i]) * factor_of(lrn, base);
     lrn.result[i] = result;
     if (a.step == LrnStep::kShares) a.shares[i] = result * (lrn.x[i] / base);
   });
