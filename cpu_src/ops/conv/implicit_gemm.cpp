@@ -1,4 +1,4 @@
-// Direct convolution as an implicit matrix product.
+// Convolution as an implicit matrix product.
 //
 // A task copies one tile of the source, with its padding, into [channel][n][z][y][x][cell]
 // order, and the microkernel reads it through the plan's tables. The target is built a panel
@@ -19,15 +19,15 @@ constexpr double kCyclesPerPartialValue = 2;
 
 // A group, or a vector's worth of them.
 Range groups_of(const Plan& plan, i64 block) {
-  return piece(block, plan.lanes == Lanes::kGroups ? plan.width : 1, plan.groups);
+  return piece(block, plan.lanes.across == Across::kGroups ? plan.width : 1, plan.groups);
 }
 
 i64 lanes_in_use(const Plan& plan, const Tile& tile, Range groups) {
-  return plan.lanes == Lanes::kGroups ? groups.size() : tile.lanes;
+  return plan.lanes.across == Across::kGroups ? groups.size() : tile.lanes;
 }
 
 Range channels_of(const Plan& plan, i64 panel) {
-  return piece(panel, plan.panel_channels, plan.target_channels);
+  return piece(panel, plan.panels.channels, plan.target_channels);
 }
 
 i64 positions_of(const Tile& tile) {
@@ -37,7 +37,7 @@ i64 positions_of(const Tile& tile) {
 }
 
 int vectors_of(const Plan& plan, Range channels) {
-  return ceil_div(channels.size() * plan.cell, plan.width);
+  return ceil_div(channels.size() * plan.lanes.cell, plan.width);
 }
 
 template <bool kToPanel, class Panel, class Array>
@@ -50,10 +50,10 @@ void transfer_target(const Plan& plan, Panel* panel, Array* array, const Tile& t
     size[d] = tile.target[d].size();
     array += tile.target[d].begin * layout.strides[d];
   }
-  const Extent strides = dense_strides(size, plan.row);
+  const Extent strides = dense_strides(size, plan.panels.row);
   const i64 lanes = lanes_in_use(plan, tile, groups);
   if constexpr (kToPanel) {
-    if (lanes < plan.cell || channels.size() * plan.cell % plan.width) {
+    if (lanes < plan.lanes.cell || channels.size() * plan.lanes.cell % plan.width) {
       std::fill_n(panel, size[0] * strides[0], 0);
     }
   }
@@ -62,8 +62,8 @@ void transfer_target(const Plan& plan, Panel* panel, Array* array, const Tile& t
                       {size[1], strides[1], layout.strides[1]},
                       {size[2], strides[2], layout.strides[2]},
                       {size[3], strides[3], layout.strides[3]},
-                      {channels.size(), plan.cell, layout.channel},
-                      {lanes, 1, plan.target_lane}});
+                      {channels.size(), plan.lanes.cell, layout.channel},
+                      {lanes, 1, plan.lanes.target_stride}});
 }
 
 template <bool kToPanel, class Panel, class Array>
@@ -71,9 +71,9 @@ void transfer_weights(const Plan& plan, const WeightLayout& layout, Panel* panel
                       Range groups, Range sources, Range targets) {
   w += groups.begin * layout.group + sources.begin * layout.source + targets.begin * layout.target;
   transfer<kToPanel>(panel, w,
-                     {{sources.size(), plan.taps * plan.weight_row, layout.source},
-                      {plan.taps, plan.weight_row, layout.tap},
-                      {targets.size(), plan.weight_cell, layout.target},
+                     {{sources.size(), plan.taps * plan.panels.weight_row, layout.source},
+                      {plan.taps, plan.panels.weight_row, layout.tap},
+                      {targets.size(), plan.panels.weight_cell, layout.target},
                       {groups.size(), 1, layout.group}});
 }
 
@@ -83,7 +83,7 @@ class Stage {
  public:
   explicit Stage(const Plan& plan)
       : plan_(plan),
-        data_(checked_product(plan.task_channels, plan.staged_channel)),
+        data_(checked_product(plan.panels.block_channels, plan.tiles.staged_channel)),
         positions_(plan.jobs.size()) {}
 
   const T* data() const { return data_.get(); }
@@ -100,23 +100,24 @@ class Stage {
     Staged staged[4] = {{tile.target[0].begin, tile.target[0].size()}};
     i64 pitch[4] = {1};
     std::array<Range, 4> real;
-    bool has_zeros = lanes < plan_.cell || plan_.lanes == Lanes::kBands;
+    bool has_zeros = lanes < plan_.lanes.cell || plan_.lanes.across == Across::kBands;
     for (int d = 0; d < 4; ++d) {
       if (d > 0)
-        staged[d] = plan_.staged(d - 1, tile.target[d]), pitch[d] = plan_.axes[d - 1].pitch;
+        staged[d] = plan_.staged(d - 1, tile.target[d]), pitch[d] = plan_.steps[d - 1].pitch;
       real[d] =
           steps_within(staged[d].first, pitch[d], {0, layout.size[d]}) & Range{0, staged[d].count};
       has_zeros |= real[d].size() < staged[d].count;
     }
     // The last tile's zeros are still there if it was copied to the same places.
     const bool same = zeroed_ && real == last_real_ && lanes == last_lanes_;
-    if (has_zeros && !same) std::fill_n(data_.get(), plan_.task_channels * plan_.staged_channel, 0);
-    zeroed_ = (has_zeros || same) && plan_.lanes != Lanes::kBands;
+    if (has_zeros && !same)
+      std::fill_n(data_.get(), plan_.panels.block_channels * plan_.tiles.staged_channel, 0);
+    zeroed_ = (has_zeros || same) && plan_.lanes.across != Across::kBands;
     loaded_ = true, last_ = tile, last_real_ = real, last_lanes_ = lanes;
 
     const auto copy = [&](Range some_lanes) {
-      const Extent& to = plan_.staged_strides;
-      i64 to_offset = some_lanes.begin, from_offset = some_lanes.begin * plan_.source_lane;
+      const Extent& to = plan_.tiles.staged_strides;
+      i64 to_offset = some_lanes.begin, from_offset = some_lanes.begin * plan_.lanes.source_stride;
       CopyAxis axes[6];
       for (int d = 0; d < 4; ++d) {
         if (real[d].size() == 0) return;
@@ -125,16 +126,16 @@ class Stage {
         axes[d + (d > 0)] = {real[d].size(), to[d],
                              std::min(pitch[d], layout.size[d]) * layout.strides[d]};
       }
-      axes[1] = {channels.size(), plan_.staged_channel, layout.channel};
-      axes[5] = {some_lanes.size(), 1, plan_.source_lane};
+      axes[1] = {channels.size(), plan_.tiles.staged_channel, layout.channel};
+      axes[5] = {some_lanes.size(), 1, plan_.lanes.source_stride};
       from_offset += groups.begin * layout.group + channels.begin * layout.channel;
       copy_strided(data_.get() + to_offset, source + from_offset, axes, 6);
     };
-    if (plan_.lanes != Lanes::kBands) return copy({0, lanes});
+    if (plan_.lanes.across != Across::kBands) return copy({0, lanes});
 
     // Bands meet the padding in different places: copy each stretch with the lanes it has.
-    const int d = plan_.band_axis;
-    const i64 shift = plan_.source_lane / layout.strides[d];
+    const int d = plan_.lanes.bands.axis;
+    const i64 shift = plan_.lanes.source_stride / layout.strides[d];
     const auto real_lanes = [&](i64 i) {
       return steps_within(staged[d].first + i * pitch[d], shift, {0, layout.size[d]}) &
              Range{0, lanes};
@@ -171,11 +172,11 @@ struct Workspace {
 };
 
 i64 target_panel_size(const Plan& plan) {
-  return checked_product(plan.tile_size[0], dense_strides(plan.tile_size, plan.row)[0]);
+  return checked_product(plan.tiles.size[0], dense_strides(plan.tiles.size, plan.panels.row)[0]);
 }
 
 i64 weight_panel_size(const Plan& plan) {
-  return checked_product(plan.task_channels * plan.taps, plan.weight_row);
+  return checked_product(plan.panels.block_channels * plan.taps, plan.panels.weight_row);
 }
 
 // Runs a product in stretches of steps whose rows of B fit in L1.
@@ -196,24 +197,25 @@ void compute_panel(const Plan& plan, const Stage<T>& stage, const Tile& tile, co
                    const T* bias, Range groups, Range channels, T* panel) {
   alignas(kCacheLine) T start[kTileVectors * kLanes<T>] = {};
   if (bias) {
-    const bool by_group = plan.lanes == Lanes::kGroups;
-    copy_strided(start, bias + groups.begin * plan.target_channels + channels.begin,
-                 {{channels.size(), plan.cell, 1},
-                  {by_group ? groups.size() : plan.cell, 1, by_group ? plan.target_channels : 0}});
+    const bool by_group = plan.lanes.across == Across::kGroups;
+    copy_strided(
+        start, bias + groups.begin * plan.target_channels + channels.begin,
+        {{channels.size(), plan.lanes.cell, 1},
+         {by_group ? groups.size() : plan.lanes.cell, 1, by_group ? plan.target_channels : 0}});
   }
   if (!plan.one_job_each) {
-    copy_strided(panel, start, {{positions_of(tile), plan.row, 0}, {plan.row, 1, 1}});
+    copy_strided(panel, start, {{positions_of(tile), plan.panels.row, 0}, {plan.panels.row, 1, 1}});
   }
-  const Vectors kind = plan.lanes == Lanes::kChannels ? Vectors::kB
-                       : plan.lanes == Lanes::kGroups ? Vectors::kBoth
-                                                      : Vectors::kA;
+  const Vectors kind = plan.lanes.across == Across::kChannels ? Vectors::kB
+                       : plan.lanes.across == Across::kGroups ? Vectors::kBoth
+                                                              : Vectors::kA;
   for (size_t j = 0; j < plan.jobs.size(); ++j) {
     const std::vector<Offsets>&positions = stage.positions(j), &taps = plan.jobs[j].taps;
     multiply_in_stretches<T>(kind,
                              {stage.data(), weights, panel, plan.one_job_each ? start : nullptr,
                               positions.data(), taps.data(), static_cast<i64>(positions.size()),
                               static_cast<i64>(taps.size()), vectors_of(plan, channels)},
-                             plan.row);
+                             plan.panels.row);
   }
 }
 
@@ -221,10 +223,10 @@ template <class T, Direction direction>
 void correlate(const Problem& problem, const T* source, const T* w, const T* bias, T* target) {
   const Plan plan(problem, direction, sizeof(T));
   const WeightLayout layout(problem, plan.transposed);
-  const i64 panel_size = weight_panel_size(plan), tiles = plan.tile_count();
+  const i64 panel_size = weight_panel_size(plan), tiles = plan.tiles.count();
   const Range sources{0, plan.source_channels};
   const auto pack = [&](T* panel, Range groups, Range channels) {
-    if (groups.size() < plan.weight_cell || channels.size() * plan.cell % plan.width) {
+    if (groups.size() < plan.panels.weight_cell || channels.size() * plan.lanes.cell % plan.width) {
       std::fill_n(panel, panel_size, 0);
     }
     transfer_weights<true>(plan, layout, panel, w, groups, sources, channels);
@@ -232,33 +234,35 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
 
   // A panel that only one tile reads is packed when it is needed, and stays in cache.
   const bool shared = tiles > 1;
-  const i64 all_panels = shared ? plan.group_blocks * plan.panels : 0;
+  const i64 all_panels = shared ? plan.lanes.group_blocks * plan.panels.count : 0;
   const Buffer<T> packed(checked_product(all_panels, panel_size));
   const int packers = std::min(plan.threads, threads_for(0.5 * all_panels * panel_size));
   parallel_for(all_panels, packers, [&](i64 i, int) {
-    pack(packed.get() + i * panel_size, groups_of(plan, i / plan.panels),
-         channels_of(plan, i % plan.panels));
+    pack(packed.get() + i * panel_size, groups_of(plan, i / plan.panels.count),
+         channels_of(plan, i % plan.panels.count));
   });
 
-  const i64 parts = ceil_div(plan.panels, plan.task_panels);
+  const i64 parts = ceil_div(plan.panels.count, plan.task_panels);
   PerThread<Workspace<T>> workspaces(plan.threads);
-  parallel_for(plan.group_blocks * tiles * parts, plan.threads, [&](i64 task, int thread) {
+  parallel_for(plan.lanes.group_blocks * tiles * parts, plan.threads, [&](i64 task, int thread) {
     auto& own = workspaces.get(thread, plan, target_panel_size(plan), shared ? 0 : panel_size);
     // Channels last, the groups of a tile share cache lines; otherwise its neighbours do.
     const i64 unit = task / parts;
-    const i64 block = problem.channels_last ? unit % plan.group_blocks : unit / tiles;
-    const Tile tile = plan.tile(problem.channels_last ? unit / plan.group_blocks : unit % tiles);
+    const i64 block = problem.channels_last ? unit % plan.lanes.group_blocks : unit / tiles;
+    const Tile tile =
+        plan.tile(problem.channels_last ? unit / plan.lanes.group_blocks : unit % tiles);
     const Range groups = groups_of(plan, block);
     own.stage.load(source, tile, groups, sources);
-    const Range panels = piece(task % parts, plan.task_panels, plan.panels);
+    const Range panels = piece(task % parts, plan.task_panels, plan.panels.count);
     for (i64 p = panels.begin; p < panels.end; ++p) {
       const Range channels = channels_of(plan, p);
       T* weights =
-          shared ? packed.get() + (block * plan.panels + p) * panel_size : own.weights.get();
+          shared ? packed.get() + (block * plan.panels.count + p) * panel_size : own.weights.get();
       if (!shared) pack(weights, groups, channels);
       compute_panel(plan, own.stage, tile, weights, bias, groups, channels, own.target.get());
       if (direction == Direction::kForward && problem.activation != Activation::kNone) {
-        T *const first = own.target.get(), *const end = first + positions_of(tile) * plan.row;
+        T *const first = own.target.get(), *const end =
+                                               first + positions_of(tile) * plan.panels.row;
         for (T* v = first; v < end; v += kLanes<T>)
           store(v, activate<T>(load(v), problem.activation));
       }
@@ -271,7 +275,7 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
 template <class T>
 void add_gradient(const Plan& plan, const Stage<T>& stage, const T* dy, Range sources,
                   Range targets, T* panel) {
-  const Vectors kind = plan.lanes == Lanes::kChannels ? Vectors::kB : Vectors::kBoth;
+  const Vectors kind = plan.lanes.across == Across::kChannels ? Vectors::kB : Vectors::kBoth;
   for (size_t j = 0; j < plan.jobs.size(); ++j) {
     const Job& job = plan.jobs[j];
     const std::vector<Offsets>& positions = stage.positions(j);
@@ -279,7 +283,7 @@ void add_gradient(const Plan& plan, const Stage<T>& stage, const T* dy, Range so
                              {stage.data(), dy, panel, nullptr, job.taps.data(), positions.data(),
                               sources.size() * job.taps_per_channel,
                               static_cast<i64>(positions.size()), vectors_of(plan, targets)},
-                             plan.row);
+                             plan.panels.row);
   }
 }
 
@@ -289,10 +293,10 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
   const Plan plan(problem, Direction::kWeight, sizeof(T));
   const WeightLayout layout(problem, plan.transposed);
   const i64 size = plan.groups * plan.target_channels * plan.source_channels * plan.taps;
-  const i64 across = ceil_div(plan.panels, plan.task_panels);
-  const i64 down = ceil_div(plan.source_channels, plan.task_channels);
-  const i64 blocks = plan.group_blocks * down * across, tiles = plan.tile_count();
-  const i64 shares = count_shares(tiles, blocks, plan.cycles, kCyclesPerPartialValue * size);
+  const i64 across = ceil_div(plan.panels.count, plan.task_panels);
+  const i64 down = ceil_div(plan.source_channels, plan.panels.block_channels);
+  const i64 blocks = plan.lanes.group_blocks * down * across, tiles = plan.tiles.count();
+  const i64 shares = count_shares(tiles, blocks, plan.lanes.cycles, kCyclesPerPartialValue * size);
   const Partials<T> partials(dw, size, shares);
   const i64 panel_size = weight_panel_size(plan);
 
@@ -302,8 +306,9 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
         workspaces.get(thread, plan, target_panel_size(plan), plan.task_panels * panel_size);
     const i64 share = task / blocks, block = task % blocks;
     const Range groups = groups_of(plan, block / across / down);
-    const Range sources = piece(block / across % down, plan.task_channels, plan.source_channels);
-    const Range panels = piece(block % across, plan.task_panels, plan.panels);
+    const Range sources =
+        piece(block / across % down, plan.panels.block_channels, plan.source_channels);
+    const Range panels = piece(block % across, plan.task_panels, plan.panels.count);
     const auto sums = [&](i64 p) { return own.weights.get() + (p - panels.begin) * panel_size; };
     std::fill_n(own.weights.get(), panels.size() * panel_size, 0);
     const Range some = share_of(share, shares, tiles);
@@ -316,7 +321,7 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
       }
     }
     for (i64 p = panels.begin; p < panels.end; ++p) {
-      if (plan.lanes == Lanes::kSamples || plan.lanes == Lanes::kBands) {
+      if (plan.lanes.across == Across::kSamples || plan.lanes.across == Across::kBands) {
         for (T* v = sums(p); v < sums(p) + panel_size; v += kLanes<T>) *v = sum_lanes<T>(load(v));
       }
       transfer_weights<false>(plan, layout, sums(p), partials[share], groups, sources,
@@ -331,7 +336,7 @@ void backward_weight(const Problem& problem, const T* x, const T* dy, T* dw) {
 template <class T>
 Algorithm<T> implicit_gemm() {
   return {[](const Problem& problem, Direction direction) {
-            return Plan(problem, direction, sizeof(T), true).cycles;
+            return choose_lanes(Geometry(problem, direction, sizeof(T))).cycles;
           },
           correlate<T, Direction::kForward>, correlate<T, Direction::kInput>, backward_weight<T>};
 }
