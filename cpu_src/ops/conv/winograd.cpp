@@ -6,7 +6,8 @@
 // ahead of their need.
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/conv/remembered.h"
-#include "cpu_src/ops/conv/winograd/spectra.h"
+#include "cpu_src/ops/conv/winograd/data_spectra.h"
+#include "cpu_src/ops/conv/winograd/weight_spectra.h"
 #include "cpu_src/runtime/processor.h"
 #include "cpu_src/runtime/shares.h"
 #include "cpu_src/simd/tile_product.h"
