@@ -4,90 +4,17 @@
 //
 // A is the source, and zero where row.at + step.at lies outside it. With positions as rows and
 // (channel, tap) as steps, B is the weights and C the target. The weight gradient swaps the two,
-// and splits its long sum among blocks. Rows and steps are decoded once into tables in shared
-// memory. Slabs of A and B are double-buffered there, and each thread keeps its sums in registers.
-#include "cuda_src/device/common.cuh"
-#include "cuda_src/ops/conv.h"
+// and splits its long sum among blocks.
+//
+// A block computes one tile of C at a time. Its data moves like this:
+//
+//   global memory --fetch--> registers --stage--> a slab in shared memory --multiply--> the sums
+//
+// There are two slabs, so the next one is fetched while this one is multiplied. Dividing an index
+// into coordinates is slow, so rows and steps are decoded once, into tables in shared memory.
+#include "cuda_src/ops/conv_indices.cuh"
 
 namespace po::cuda {
-
-template <class I>
-struct alignas(16) Source {
-  Unsigned<I> offset, at[3];
-};
-
-// A coordinate that no other can bring back inside, and an offset that does not exist.
-template <class I>
-inline constexpr Unsigned<I> kFar = Unsigned<I>(1) << (8 * sizeof(I) - 2);
-template <class I>
-inline constexpr Unsigned<I> kNone = ~Unsigned<I>(0);
-
-// Member m is target `target + m * target_step`. Its jth tap, `tap + j * tap_step`, reads the
-// source at `source + m * source_step + j * tap_shift`.
-template <class I>
-struct Phase {
-  I target, source, tap, taps;
-};
-
-template <class I>
-PO_DEVICE Phase<I> phase_of(const ConvAxis<I>& axis, Direction direction, I number) {
-  if (direction != Direction::kInput) return {0, -axis.before, 0, axis.kernel};
-  for (I tap = 0; tap < lesser(axis.tap_step, axis.kernel); ++tap) {
-    const I distance = number + axis.before - tap * axis.dilation;
-    if (distance % axis.stride != 0) continue;
-    return {number, distance / axis.stride, tap, (axis.kernel - 1 - tap) / axis.tap_step + 1};
-  }
-  return {number, 0, 0, 0};
-}
-
-// These two fill in a table's entry, and return its offset in the target or in the weights.
-
-template <class T, class I>
-PO_DEVICE Unsigned<I> decode_position(const Conv<T, I>& p, const Phase<I>* phase, I index,
-                                      Source<I>& entry) {
-  using U = Unsigned<I>;
-  U offset = 0, other = 0;
-  bool exists = true;
-#pragma unroll
-  for (int d = 2; d >= 0; --d) {
-    const ConvAxis<I>& axis = p.axes[d];
-    const I member = peel(index, axis.members);
-    const I target = phase[d].target + member * axis.target_step;
-    const U at = phase[d].source + member * axis.source_step;
-    exists &= target < axis.target_size;
-    entry.at[d] = at;
-    offset += at * p.source.axes[d];
-    other += target * p.target.axes[d];
-  }
-  entry.offset = offset + index * p.source.sample;
-  if (exists && index < p.batch) return other + index * p.target.sample;
-  entry.at[0] = kFar<I>;
-  return kNone<I>;
-}
-
-template <class T, class I>
-PO_DEVICE Unsigned<I> decode_tap(const Conv<T, I>& p, const Phase<I>* phase, I index, I count,
-                                 Source<I>& entry) {
-  using U = Unsigned<I>;
-  if (index >= count) {
-    entry = {0, {kFar<I>, 0, 0}};
-    return kNone<I>;
-  }
-  // In the order of memory.
-  I channel = p.channels_last ? peel(index, p.source_channels) : 0;
-  U offset = 0, other = p.weights.origin;
-#pragma unroll
-  for (int d = 2; d >= 0; --d) {
-    const I j = peel(index, phase[d].taps);
-    const U at = j * p.axes[d].tap_shift;
-    entry.at[d] = at;
-    offset += at * p.source.axes[d];
-    other += (phase[d].tap + j * p.axes[d].tap_step) * p.weights.axes[d];
-  }
-  channel += index;
-  entry.offset = offset + channel * p.source.channel;
-  return other + channel * p.weights.source_channel;
-}
 
 // How `Threads` threads with `Each` items share one side of a tile. Item i of thread t is row or
 // column i * Threads + t, so that the stores of C are coalesced. In shared memory it has a slot
@@ -116,144 +43,220 @@ struct Share {
   }
 };
 
-template <class T, class I, int TileIndex, bool AlongRows>
-__global__ void __launch_bounds__(kThreads, 2)
-    conv_product(const __grid_constant__ ConvProduct<T, I, TileIndex, AlongRows> args) {
-  using U = Unsigned<I>;
-  constexpr int M = kTiles[TileIndex].rows, N = kTiles[TileIndex].columns;
-  constexpr int K = sizeof(T) == 4 ? kTiles[TileIndex].depth : 8;
-  constexpr int TM = kTiles[TileIndex].thread_rows, TN = kTiles[TileIndex].thread_columns;
-  constexpr int kLoadsA = M * K / kThreads, kLoadsB = (N * K + kThreads - 1) / kThreads;
-  constexpr int kSkew = 16 / sizeof(T);  // Puts the steps of one slot in different banks.
-  // Where the sums fill half the registers, loading many steps ahead would spill them.
-  constexpr int kUnrolled = sizeof(T) == 8 && TM * TN >= 32 ? 2 : K;
+// A tile is M rows by N columns, of which each thread has TM by TN. A slab is K steps deep.
+template <class T, int TileIndex>
+struct TileShape {
+  static constexpr int M = kTiles[TileIndex].rows, N = kTiles[TileIndex].columns;
+  static constexpr int K = sizeof(T) == 4 ? kTiles[TileIndex].depth : 8;
+  static constexpr int TM = kTiles[TileIndex].thread_rows, TN = kTiles[TileIndex].thread_columns;
   static_assert(M / TM * (N / TN) == kThreads && kThreads % M == 0 && kThreads % N == 0);
   using Rows = Share<T, M / TM, TM>;
   using Columns = Share<T, N / TN, TN>;
+};
 
-  __shared__ __align__(16) T slab_a[2][K][M + kSkew];
-  __shared__ __align__(16) T slab_b[2][K][N + kSkew];
-  __shared__ Source<I> rows[M], steps[kThreads];
-  __shared__ U row_others[M], step_others[kThreads], b_columns[N];
-  __shared__ Phase<I> phase[3];
-  __shared__ I origin[4];  // The tile's column, row, split and group.
+// In shared memory: where the block's tile is, and its rows, columns and current steps.
+template <class T, class I, class Shape>
+struct Tables {
+  // One thread calls this.
+  PO_DEVICE void locate(const Conv<T, I>& p, i64 tile) {
+    // Phases come first: they write to the same cache lines.
+#pragma unroll 1
+    for (int d = 2; d >= 0; --d) {
+      phase[d] = phase_of<I>(p.axes[d], p.direction, peel<i64>(tile, p.axes[d].phases));
+    }
+    first_column = peel(tile, p.column_tiles) * Shape::N;
+    first_row = peel(tile, p.row_tiles) * Shape::M;
+    split = peel(tile, p.splits);
+    group = tile;
+  }
 
+  PO_DEVICE I taps(const Conv<T, I>& p) const {
+    return phase[0].taps * phase[1].taps * phase[2].taps * p.source_channels;
+  }
+
+  // Where this split's part of the sum ends.
+  PO_DEVICE I last_step(const Conv<T, I>& p) const {
+    const I positions =
+        p.batch * p.axes[0].target_size * p.axes[1].target_size * p.axes[2].target_size;
+    const I all = p.direction == Direction::kWeight ? positions : taps(p);
+    return lesser<i64>((split + 1) * p.split_steps, all);
+  }
+
+  PO_DEVICE void decode_rows_and_columns(const Conv<T, I>& p, int thread) {
+    if (thread < Shape::M) {
+      const I row = first_row + Shape::Rows::line(thread);
+      row_others[thread] = p.direction == Direction::kWeight
+                               ? decode_tap(p, phase, row, taps(p), rows[thread])
+                               : decode_position(p, phase, row, rows[thread]);
+      rows[thread].offset += group * p.source.group;
+    }
+    if (thread < Shape::N) {
+      const I column = first_column + Shape::Columns::line(thread);
+      b_columns[thread] = column < p.columns ? group * p.b_group + column * p.b_column : kNone<I>;
+    }
+  }
+
+  // Each thread decodes one step, from `first` on.
+  PO_DEVICE void decode_steps(const Conv<T, I>& p, int thread, I first, I end) {
+    step_others[thread] = p.direction == Direction::kWeight
+                              ? decode_position(p, phase, first + thread, steps[thread])
+                              : decode_tap(p, phase, first + thread, end, steps[thread]);
+  }
+
+  Source<I> rows[Shape::M], steps[kThreads];
+  Unsigned<I> row_others[Shape::M], step_others[kThreads], b_columns[Shape::N];
+  Phase<I> phase[3];
+  I first_column, first_row, split, group;
+};
+
+// In shared memory: K steps of A and of B.
+template <class T, class Shape>
+struct alignas(16) Slab {
+  static constexpr int kSkew = 16 / sizeof(T);  // Puts the steps of one slot in different banks.
+  T a[Shape::K][Shape::M + kSkew], b[Shape::K][Shape::N + kSkew];
+};
+
+// A thread's share of the next slab, on its way from global memory. Neighbouring threads take
+// whichever side of A, and of B, is contiguous there.
+template <class T, class I, class Shape, bool AlongRows>
+class SlabLoader {
+ public:
+  PO_DEVICE SlabLoader(const Conv<T, I>& p, int thread)
+      : thread_(thread), b_along_steps_(p.b_column != 1) {}
+
+  // `first` is the slab's first step in the table.
+  PO_DEVICE void fetch(const Conv<T, I>& p, const Tables<T, I, Shape>& tables, int first) {
+    using U = Unsigned<I>;
+#pragma unroll
+    for (int i = 0; i < kLoadsA; ++i) {
+      const Source<I> row = tables.rows[a_slot(i)], step = tables.steps[first + a_step(i)];
+      bool inside = true;
+#pragma unroll
+      for (int d = 0; d < 3; ++d) inside &= row.at[d] + step.at[d] < U(p.axes[d].source_size);
+      a_[i] = inside ? p.a[row.offset + step.offset] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoadsB && loads_b(); ++i) {
+      const U column = tables.b_columns[b_slot(i)], step = tables.step_others[first + b_step(i)];
+      b_[i] = column != kNone<I> && step != kNone<I> ? p.b[column + step] : 0;
+    }
+  }
+
+  PO_DEVICE void stage(Slab<T, Shape>& slab) const {
+#pragma unroll
+    for (int i = 0; i < kLoadsA; ++i) slab.a[a_step(i)][a_slot(i)] = a_[i];
+#pragma unroll
+    for (int i = 0; i < kLoadsB && loads_b(); ++i) slab.b[b_step(i)][b_slot(i)] = b_[i];
+  }
+
+ private:
+  static constexpr int M = Shape::M, N = Shape::N, K = Shape::K;
+  static constexpr int kLoadsA = M * K / kThreads, kLoadsB = (N * K + kThreads - 1) / kThreads;
+
+  // A narrow tile has fewer elements of B than there are threads.
+  PO_DEVICE bool loads_b() const { return N * K >= kThreads || thread_ < N * K; }
+
+  // Where this thread's ith element goes in the slab.
+  PO_DEVICE int a_slot(int i) const {
+    return AlongRows ? thread_ % M : thread_ / K + i * (kThreads / K);
+  }
+  PO_DEVICE int a_step(int i) const {
+    return AlongRows ? thread_ / M + i * (kThreads / M) : thread_ % K;
+  }
+  PO_DEVICE int b_slot(int i) const {
+    return b_along_steps_ ? thread_ / K + i * (kThreads / K) : thread_ % N;
+  }
+  PO_DEVICE int b_step(int i) const {
+    return b_along_steps_ ? thread_ % K : thread_ / N + i * (kThreads / N);
+  }
+
+  const int thread_;
+  const bool b_along_steps_;
+  T a_[kLoadsA], b_[kLoadsB];
+};
+
+// A thread's TM by TN elements of C, in registers.
+template <class T, class I, class Shape>
+class Sums {
+ public:
+  // Neighbouring threads take whichever side of C is contiguous.
+  PO_DEVICE Sums(const Conv<T, I>& p, int thread)
+      : row_(p.c_column != 1 ? thread % kRowThreads : thread / kColumnThreads),
+        column_(p.c_column != 1 ? thread / kRowThreads : thread % kColumnThreads) {}
+
+  PO_DEVICE void multiply(const Slab<T, Shape>& slab) {
+    // Where the sums fill half the registers, loading many steps ahead would spill them.
+    constexpr int kUnrolled = sizeof(T) == 8 && TM * TN >= 32 ? 2 : Shape::K;
+#pragma unroll kUnrolled
+    for (int k = 0; k < Shape::K; ++k) {
+      T a[TM], b[TN];
+      Shape::Rows::load(slab.a[k], row_, a);
+      Shape::Columns::load(slab.b[k], column_, b);
+#pragma unroll
+      for (int m = 0; m < TM; ++m) {
+#pragma unroll
+        for (int n = 0; n < TN; ++n) sums_[m][n] += a[m] * b[n];
+      }
+    }
+  }
+
+  // The first split adds the bias.
+  PO_DEVICE void store(const Conv<T, I>& p, const Tables<T, I, Shape>& tables) const {
+    T* const c = p.c + tables.split * p.c_size + tables.group * p.c_group;
+#pragma unroll
+    for (int n = 0; n < TN; ++n) {
+      const I column = tables.first_column + n * kColumnThreads + column_;
+      if (column >= p.columns) break;
+      const T bias = p.bias && tables.split == 0 ? p.bias[tables.group * p.columns + column] : 0;
+#pragma unroll
+      for (int m = 0; m < TM; ++m) {
+        const Unsigned<I> row = tables.row_others[Shape::Rows::slot(row_, m)];
+        if (row != kNone<I>) c[row + column * p.c_column] = sums_[m][n] + bias;
+      }
+    }
+  }
+
+ private:
+  static constexpr int TM = Shape::TM, TN = Shape::TN;
+  static constexpr int kRowThreads = Shape::M / TM, kColumnThreads = Shape::N / TN;
+
+  const int row_, column_;  // This thread's place among those that share the rows and the columns.
+  T sums_[TM][TN] = {};
+};
+
+template <class T, class I, int TileIndex, bool AlongRows>
+__global__ void __launch_bounds__(kThreads, 2)
+    conv_product(const __grid_constant__ ConvProduct<T, I, TileIndex, AlongRows> args) {
+  using Shape = TileShape<T, TileIndex>;
+  __shared__ Tables<T, I, Shape> tables;
+  __shared__ Slab<T, Shape> slabs[2];
   const Conv<T, I>& p = args.conv;
   const int thread = threadIdx.x;
-  const bool swapped = p.direction == Direction::kWeight;
-  // Neighbouring threads take whichever side of C or of B is contiguous.
-  const bool c_along_rows = p.c_column != 1, b_along_steps = p.b_column != 1;
-  const int own_row = c_along_rows ? thread % (M / TM) : thread / (N / TN);
-  const int own_column = c_along_rows ? thread / (M / TM) : thread % (N / TN);
-  const auto a_slot = [&](int i) {
-    return AlongRows ? thread % M : thread / K + i * (kThreads / K);
-  };
-  const auto a_step = [&](int i) {
-    return AlongRows ? thread / M + i * (kThreads / M) : thread % K;
-  };
-  const auto b_slot = [&](int i) {
-    return b_along_steps ? thread / K + i * (kThreads / K) : thread % N;
-  };
-  const auto b_step = [&](int i) {
-    return b_along_steps ? thread % K : thread / N + i * (kThreads / N);
-  };
-  const bool loads_b = N * K >= kThreads || thread < N * K;
 
   for (i64 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    if (thread == 0) {
-      // Phases come first: they write to the same cache lines.
-      i64 rest = tile;
-#pragma unroll 1
-      for (int d = 2; d >= 0; --d) {
-        phase[d] = phase_of<I>(p.axes[d], p.direction, peel<i64>(rest, p.axes[d].phases));
-      }
-      origin[0] = peel(rest, p.column_tiles) * N;
-      origin[1] = peel(rest, p.row_tiles) * M;
-      origin[2] = peel(rest, p.splits);
-      origin[3] = rest;
-    }
+    if (thread == 0) tables.locate(p, tile);
     __syncthreads();
-    const auto taps = [&] {
-      return phase[0].taps * phase[1].taps * phase[2].taps * p.source_channels;
-    };
-    if (thread < M) {
-      const I row = origin[1] + Rows::line(thread);
-      row_others[thread] = swapped ? decode_tap(p, phase, row, taps(), rows[thread])
-                                   : decode_position(p, phase, row, rows[thread]);
-      rows[thread].offset += origin[3] * p.source.group;
-    }
-    if (thread < N) {
-      const I column = origin[0] + Columns::line(thread);
-      b_columns[thread] =
-          column < p.columns ? origin[3] * p.b_group + column * p.b_column : kNone<I>;
-    }
-    I all_steps = taps();
-    if (swapped) {
-      all_steps = p.batch * p.axes[0].target_size * p.axes[1].target_size * p.axes[2].target_size;
-    }
-    const I end = lesser<i64>((origin[2] + 1) * p.split_steps, all_steps);
+    tables.decode_rows_and_columns(p, thread);
 
-    T sums[TM][TN] = {}, next_a[kLoadsA], next_b[kLoadsB];
-    const auto fetch = [&](int first) {
-#pragma unroll
-      for (int i = 0; i < kLoadsA; ++i) {
-        const Source<I> row = rows[a_slot(i)], step = steps[first + a_step(i)];
-        bool inside = true;
-#pragma unroll
-        for (int d = 0; d < 3; ++d) inside &= row.at[d] + step.at[d] < U(p.axes[d].source_size);
-        next_a[i] = inside ? p.a[row.offset + step.offset] : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kLoadsB && loads_b; ++i) {
-        const U column = b_columns[b_slot(i)], step = step_others[first + b_step(i)];
-        next_b[i] = column != kNone<I> && step != kNone<I> ? p.b[column + step] : 0;
-      }
-    };
-    const auto stage = [&](int buffer) {
-#pragma unroll
-      for (int i = 0; i < kLoadsA; ++i) slab_a[buffer][a_step(i)][a_slot(i)] = next_a[i];
-#pragma unroll
-      for (int i = 0; i < kLoadsB && loads_b; ++i) slab_b[buffer][b_step(i)][b_slot(i)] = next_b[i];
-    };
-
-    for (I chunk = lesser<i64>(origin[2] * p.split_steps, end); chunk < end; chunk += kThreads) {
-      step_others[thread] = swapped ? decode_position(p, phase, chunk + thread, steps[thread])
-                                    : decode_tap(p, phase, chunk + thread, end, steps[thread]);
+    Sums<T, I, Shape> sums(p, thread);
+    SlabLoader<T, I, Shape, AlongRows> loader(p, thread);
+    // A chunk is as many steps as the table holds.
+    const I end = tables.last_step(p), begin = lesser<i64>(tables.split * p.split_steps, end);
+    for (I chunk = begin; chunk < end; chunk += kThreads) {
+      tables.decode_steps(p, thread, chunk, end);
       __syncthreads();
       const int count = lesser<I>(end - chunk, kThreads);
-      fetch(0);
+      loader.fetch(p, tables, 0);
 #pragma unroll 1
-      for (int first = 0, buffer = 0; first < count; first += K, buffer ^= 1) {
-        stage(buffer);
-        __syncthreads();  // The slab is whole, and nobody reads the other buffer any more.
-        if (first + K < count) fetch(first + K);
-#pragma unroll kUnrolled
-        for (int k = 0; k < K; ++k) {
-          T a[TM], b[TN];
-          Rows::load(slab_a[buffer][k], own_row, a);
-          Columns::load(slab_b[buffer][k], own_column, b);
-#pragma unroll
-          for (int m = 0; m < TM; ++m) {
-#pragma unroll
-            for (int n = 0; n < TN; ++n) sums[m][n] += a[m] * b[n];
-          }
-        }
+      for (int first = 0, current = 0; first < count; first += Shape::K, current ^= 1) {
+        loader.stage(slabs[current]);
+        __syncthreads();  // This slab is whole, and nobody reads the other one any more.
+        if (first + Shape::K < count) loader.fetch(p, tables, first + Shape::K);
+        sums.multiply(slabs[current]);
       }
     }
     __syncthreads();  // With no steps, nothing else has published the rows.
-
-    T* const c = p.c + origin[2] * p.c_size + origin[3] * p.c_group;
-#pragma unroll
-    for (int n = 0; n < TN; ++n) {
-      const I column = origin[0] + n * (N / TN) + own_column;
-      if (column >= p.columns) break;
-      const T bias = p.bias && origin[2] == 0 ? p.bias[origin[3] * p.columns + column] : 0;
-#pragma unroll
-      for (int m = 0; m < TM; ++m) {
-        const U row = row_others[Rows::slot(own_row, m)];
-        if (row != kNone<I>) c[row + column * p.c_column] = sums[m][n] + bias;
-      }
-    }
+    sums.store(p, tables);
     __syncthreads();
   }
 }
