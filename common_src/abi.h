@@ -15,7 +15,8 @@ enum po_status {
   PO_TYPE_ERROR,
   PO_MEMORY_ERROR,
   PO_RUNTIME_ERROR,
-  PO_INTERRUPTED
+  PO_INTERRUPTED,
+  PO_INDEX_ERROR
 };
 
 struct po_tensor {

@@ -17,6 +17,7 @@ class OptionValues {
   explicit OptionValues(const po_option* first) : first_(first) {}
 
   int size() const { return first_->count; }
+  bool is_text(int i) const { return i < size() && first_[i].kind == 's'; }
   i64 integer(int i) const { return at(i, 'i').integer; }
   double real(int i) const { return first_->kind == 'i' ? integer(i) : at(i, 'f').real; }
   const char* text(int i) const { return at(i, 's').text; }

@@ -59,7 +59,7 @@ class Shape {
   PO_EXPORT i64 product(int begin, int end) const;
   i64 elements() const { return product(0, rank_); }
   // As Python prints it, with None for an unknown size.
-  explicit operator std::string() const;
+  PO_EXPORT explicit operator std::string() const;
 
  private:
   i64 sizes_[kMostAxes];
@@ -85,7 +85,7 @@ struct ChannelView {
 inline constexpr const char* kUpstream = "the output's gradient";
 
 // Checks a tensor's type. Python has done so already, unless inputs are trusted.
-void require_type(const po_tensor& tensor, const char* name, i64 dtype, i64 rank);
+PO_EXPORT void require_type(const po_tensor& tensor, const char* name, i64 dtype, i64 rank);
 
 // Checks that `actual` may be `expected`, and returns all that the two know.
 Shape require_shape(const Shape& actual, const char* name, const Shape& expected);

@@ -17,6 +17,7 @@ from pytensor_ops.ops.conv import (
 from pytensor_ops.ops.crop import attention_crop, crop_window
 from pytensor_ops.ops.flow import horn_schunck
 from pytensor_ops.ops.im2col import col2im, im2col
+from pytensor_ops.ops.kernel_op import KernelOp
 from pytensor_ops.ops.lrn import lrn
 from pytensor_ops.ops.pool import (
     avg_pool1d,
@@ -35,6 +36,7 @@ from pytensor_ops.ops.softmax import (
 from pytensor_ops.runtime import release_memory, runtime_info
 
 __all__ = [
+    "KernelOp",
     "__version__",
     "attention_crop",
     "avg_pool1d",

@@ -102,6 +102,13 @@ def rewrite_inner_graphs_as_for_jax(linker: type) -> None:
 register_vectorize = _vectorize_node.register
 
 
+def drop_generated_methods(cls: type) -> None:
+    """Those that PyTensor's metaclass writes for `__props__`, which would hide a base class's."""
+    for name in ("__eq__", "__hash__", "__str__", "_props", "_props_dict"):
+        if getattr(vars(cls).get(name), "__qualname__", "").startswith("MetaType."):
+            delattr(cls, name)
+
+
 def mode_of(fgraph: FunctionGraph) -> modes.Mode:
     """The mode that a graph is being rewritten for. 3.0 does not always say."""
     return modes.get_mode(getattr(fgraph, "_compile_mode", None))

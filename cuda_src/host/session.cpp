@@ -18,9 +18,9 @@ constexpr i64 kBlocksPerMultiprocessor = 32;
 
 // Mirrored by _Request in pytensor_ops/cuda/_service.py.
 struct Request {
-  enum Kind : i64 { kBegin, kAllocate, kCompile, kEnd } kind;
-  // Asks with a po_device's address for kBegin to fill in, with bytes, or with a kernel's index.
-  // Answers with an address.
+  enum Kind : i64 { kBegin, kAllocate, kCompile, kCompileUsers, kEnd } kind;
+  // Asks with a po_device for kBegin to fill in, with bytes, with a kernel's index, or with the key
+  // of a user's kernel. Answers with an address.
   i64 value;
   // Left as it is if a signal ends the callback before Python can catch that.
   i64 status = PO_INTERRUPTED;
@@ -56,8 +56,10 @@ bool end_session() {
 
 CUfunc_st* load(const DeviceKernel& kernel) {
   const auto& kernels = all_kernels();
+  const i64 index = std::find(kernels.begin(), kernels.end(), &kernel) - kernels.begin();
   const Request image =
-      ask(Request::kCompile, std::find(kernels.begin(), kernels.end(), &kernel) - kernels.begin());
+      kernel.file ? ask(Request::kCompile, index)
+                  : ask(Request::kCompileUsers, reinterpret_cast<i64>(kernel.user_key.c_str()));
   CUmod_st* module = nullptr;
   CUfunc_st* function = nullptr;
   int result = driver().cuModuleLoadData(&module, reinterpret_cast<const void*>(image.value));
@@ -89,11 +91,7 @@ void Session::run(void (*launcher)(Session&, const po_call&)) {
   const auto attempt = [&] {
     if (on_host_) ask(Request::kBegin, reinterpret_cast<i64>(&device_));
     launcher(*this, call_);
-    // The first of these waits for the kernels, and so reports their faults.
-    for (const auto& [to, from, bytes] : downloads_) {
-      const int result = driver().cuMemcpyDtoH_v2(to, reinterpret_cast<size_t>(from), bytes);
-      if (result != 0) fail_in_driver(result, "finish on the GPU");
-    }
+    for (const auto& [to, from, bytes] : downloads_) download(to, from, bytes);
   };
   // Not `...`: CPython ends a daemon thread in a callback by unwinding it.
   try {
@@ -116,6 +114,11 @@ void Session::upload(void* to, const void* from, i64 bytes) {
   const int result =
       bytes ? driver().cuMemcpyHtoD_v2(reinterpret_cast<size_t>(to), from, bytes) : 0;
   if (result != 0) fail_in_driver(result, "copy an input to the GPU");
+}
+
+void Session::download(void* to, const void* from, i64 bytes) {
+  const int result = driver().cuMemcpyDtoH_v2(to, reinterpret_cast<size_t>(from), bytes);
+  if (result != 0) fail_in_driver(result, "finish on the GPU");
 }
 
 void* Session::output_memory(const po_tensor& tensor) {

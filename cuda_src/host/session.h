@@ -19,11 +19,14 @@ inline constexpr int kMostDevices = 64;  // As in pytensor_ops/cuda/_discovery.p
 // A kernel that some launcher can start. Every one is listed, so that tests can compile them all.
 struct DeviceKernel {
   DeviceKernel(const char* file, const char* function, const char* mangled_struct, i64 size);
+  // That of a user's KernelOp, which has no file and is not listed.
+  explicit DeviceKernel(const char* key) : expression("its kernel"), user_key(key) {}
 
-  const char* file;
+  const char* file = nullptr;
   // As C++: the kernel with its template arguments, and the struct that it takes.
   std::string expression, argument;
-  i64 argument_size;
+  std::string user_key;
+  i64 argument_size = 0;
   std::atomic<CUfunc_st*> handles[kMostDevices] = {};
   std::atomic<unsigned> shared_bytes_allowed[kMostDevices] = {};
   std::atomic<i64> launches{0};
@@ -90,6 +93,10 @@ class Session {
     return static_cast<T*>(allocate(checked_product(count, sizeof(T))));
   }
 
+  // Both are done when they return. A download first waits for the kernels, and reports any fault.
+  void upload(void* to, const void* from, i64 bytes);
+  void download(void* to, const void* from, i64 bytes);
+
   // For a kernel that loops over its grid: one dimension, with at most `blocks` blocks.
   Launch looping(i64 blocks, unsigned threads = kThreads) const;
   void launch(DeviceKernel& kernel, const Launch& how, const void* argument);
@@ -101,7 +108,6 @@ class Session {
   };
 
   void* allocate(i64 bytes);
-  void upload(void* to, const void* from, i64 bytes);
   void* output_memory(const po_tensor& tensor);
   const void* in_c_order(const po_tensor& tensor);
   void upload_by_rows(void* to, const po_tensor& tensor);

@@ -16,6 +16,7 @@ ERRORS: dict[int, type[BaseException]] = {
     3: MemoryError,
     4: RuntimeError,
     5: KeyboardInterrupt,
+    6: IndexError,
 }
 
 StaticShape = tuple[int | None, ...]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -17,6 +18,17 @@ def find(name: str) -> Path | None:
     return next((path for path in paths if path.exists()), None)
 
 
+def included_files(*names: str) -> dict[str, str]:
+    """The text of some files and of all that they include, except the launchers' headers."""
+    files: dict[str, str] = {}
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in files and (INCLUDE / name).exists():
+            files[name] = (INCLUDE / name).read_text()
+            waiting += re.findall(r'^#include "(.+)"', files[name], re.MULTILINE)
+    return files
+
+
 def _load_core() -> ctypes.CDLL:
     path = find("core")
     if path is None:
@@ -29,6 +41,7 @@ def _load_core() -> ctypes.CDLL:
     library.po_error_message.restype = ctypes.c_char_p
     library.po_release_memory.restype = ctypes.c_int64
     library.po_set_pool_limit.argtypes = [ctypes.c_int64]
+    library.po_add_body.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
     library.po_use_kernels.argtypes = [ctypes.c_void_p]
     # In the order of PythonFunctions in common_src/python.h.
     names = ["PyGILState_Check", "PyGILState_Ensure", "PyEval_SaveThread", "PyEval_RestoreThread"]

@@ -206,7 +206,7 @@ def _with_shortcut(native: Any, shortcut: Shortcut, node: Apply, kwargs: Any) ->
 @register_funcify_and_cache_key(NativeOp)
 def _funcify(op: NativeOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
     _numba_linker.install()
-    spec, results = op.spec(node.inputs), op.results(node.inputs)
+    spec, results = op.runnable_spec(node.inputs), op.results(node.inputs)
     call_native = _make_intrinsic(spec, results)
 
     @numba_njit

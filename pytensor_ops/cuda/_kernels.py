@@ -2,24 +2,15 @@
 
 import ctypes
 import json
-import logging
-import os
-import re
-import tempfile
-from contextlib import suppress
-from functools import cache
-from hashlib import sha256
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import pytensor
-
-from pytensor_ops._native.library import INCLUDE, core
+from pytensor_ops._native import disk_cache
+from pytensor_ops._native.library import core, included_files
 from pytensor_ops.cuda import _nvrtc
 from pytensor_ops.cuda._nvrtc import Cubin
-
-_DIGEST_BYTES = sha256().digest_size
-_logger = logging.getLogger("pytensor_ops")
+from pytensor_ops.ops._user import bodies
+from pytensor_ops.ops._user import source as users
 
 
 class DeviceKernel(NamedTuple):
@@ -47,17 +38,6 @@ def all_kernels() -> list[DeviceKernel]:
     return kernels
 
 
-def included_files(*names: str) -> dict[str, str]:
-    """The text of some files and of all that they include, except the launchers' headers."""
-    files: dict[str, str] = {}
-    waiting = list(names)
-    while waiting:
-        if (name := waiting.pop()) not in files and (INCLUDE / name).exists():
-            files[name] = (INCLUDE / name).read_text()
-            waiting += re.findall(r'^#include "(.+)"', files[name], re.MULTILINE)
-    return files
-
-
 def options(architecture: int) -> list[str]:
     # A cubin for the exact card, as an older driver refuses a newer compiler's PTX.
     chosen = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ptxas-options=-v"]
@@ -83,54 +63,24 @@ def carrying_itself(source: str, expression: str) -> str:
     return f'{source}extern "C" {{ __device__ char po_source[] = {text}; }}\n'
 
 
-def compiled(source: str, includes: list[str], expression: str, architecture: int) -> Cubin:
-    files = included_files(*includes)
-    recipe = source, files, expression, options(architecture)
-    key = sha256(repr((recipe, _nvrtc.version())).encode()).hexdigest()
-    path = _cache_folder() / f"{key}.cubin"
-    found = _load(path)
-    if found is None:
-        found = _nvrtc.compile_kernel(*recipe)
-        _store(path, found)
-    return found
+def compiled(source: str, includes: Sequence[str], expression: str, architecture: int) -> Cubin:
+    recipe = source, included_files(*includes), expression, options(architecture)
 
+    def compile() -> bytes:
+        image, symbol, log = _nvrtc.compile_kernel(*recipe)
+        return b"\0".join([symbol.encode(), log.encode(), image])
 
-def _cache_folder() -> Path:
-    return Path(pytensor.config.base_compiledir, "pytensor_ops_cuda")
-
-
-def _load(path: Path) -> Cubin | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    if sha256(path.name.encode() + content).digest() != digest:
-        _logger.warning("%s is corrupt, so its kernel is compiled again", path)
-        return None
-    symbol, log, image = content.split(b"\0", 2)
+    stored = disk_cache.fetch("pytensor_ops_cuda", (recipe, _nvrtc.version()), compile)
+    symbol, log, image = stored.split(b"\0", 2)
     return Cubin(image, symbol.decode(), log.decode())
 
 
-def _store(path: Path, compiled: Cubin) -> None:
-    content = b"\0".join([compiled.symbol.encode(), compiled.log.encode(), compiled.image])
+def users_cubin(key: str, architecture: int) -> Cubin:
+    """That of a KernelOp."""
+    recipe, texts = bodies.for_gpu[key]
+    text = carrying_itself(users.for_gpu(recipe), users.CUDA_KERNEL)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Other processes must see the whole file or none.
-        descriptor, draft = tempfile.mkstemp(dir=path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(sha256(path.name.encode() + content).digest() + content)
-            os.replace(draft, path)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
-    except OSError as error:
-        _warn_unwritable(path.parent, error.strerror)
-
-
-@cache
-def _warn_unwritable(folder: Path, reason: str) -> None:
-    _logger.warning(
-        "cannot write to %s (%s), so each process compiles the CUDA kernels again", folder, reason
-    )
+        return compiled(text, users.CUDA_HEADERS, users.CUDA_KERNEL, architecture)
+    except _nvrtc.CompileError as error:
+        # The native library puts the Op's name first.
+        raise RuntimeError(texts.explain(error.log, "GPU").partition(": ")[2]) from None

@@ -32,6 +32,12 @@ class Cubin(NamedTuple):
     log: str  # With the registers, shared memory and spills.
 
 
+class CompileError(RuntimeError):
+    def __init__(self, expression: str, log: str) -> None:
+        super().__init__(f"NVRTC cannot compile {expression}; please report this.\n{log}")
+        self.log = log
+
+
 @cache
 def _library() -> ctypes.CDLL:
     try:
@@ -90,7 +96,7 @@ def compile_kernel(
         status = _library().nvrtcCompileProgram(program, len(options), _texts(options))
         log = _fetch("nvrtcGetProgramLog", program).decode(errors="replace").rstrip("\0")
         if status:
-            raise RuntimeError(f"NVRTC cannot compile {expression}; please report this.\n{log}")
+            raise CompileError(expression, log)
         _call("nvrtcGetLoweredName", program, expression.encode(), byref(symbol))
         return Cubin(_fetch("nvrtcGetCUBIN", program), (symbol.value or b"").decode(), log)
     finally:

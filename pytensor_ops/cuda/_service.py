@@ -11,6 +11,7 @@ from typing import Any
 from pytensor_ops._native.call import ERRORS
 from pytensor_ops._native.library import core
 from pytensor_ops.cuda import _device, _kernels
+from pytensor_ops.cuda._nvrtc import Cubin
 
 _STATUS = {kind: status for status, kind in ERRORS.items()}
 
@@ -54,10 +55,17 @@ class _Session(threading.local):
         self.blocks.append(self._gpu_in_use().allocate(size))
         return int(self.blocks[-1]), ""
 
-    def compile(self, index: int) -> tuple[int, str]:
-        cubin = _kernels.cubin(_kernels.all_kernels()[index], self._gpu_in_use().architecture)
+    def _offer(self, cubin: Cubin) -> tuple[int, str]:
         self.image = ctypes.create_string_buffer(cubin.image)
         return ctypes.addressof(self.image), cubin.symbol
+
+    def compile(self, index: int) -> tuple[int, str]:
+        kernel = _kernels.all_kernels()[index]
+        return self._offer(_kernels.cubin(kernel, self._gpu_in_use().architecture))
+
+    def compile_users(self, address: int) -> tuple[int, str]:
+        key = ctypes.string_at(address).decode()
+        return self._offer(_kernels.users_cubin(key, self._gpu_in_use().architecture))
 
     def end(self, _: int) -> tuple[int, str]:
         self.blocks.clear()
@@ -71,7 +79,13 @@ class _Session(threading.local):
 
 _session = _Session()
 # By Request::Kind.
-_METHODS = (_Session.begin, _Session.allocate, _Session.compile, _Session.end)
+_METHODS = (
+    _Session.begin,
+    _Session.allocate,
+    _Session.compile,
+    _Session.compile_users,
+    _Session.end,
+)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.POINTER(_Request))

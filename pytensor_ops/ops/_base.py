@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, fields
 from itertools import zip_longest
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytensor.tensor as pt
@@ -38,6 +40,8 @@ OpClass = TypeVar("OpClass", bound=type)
 # See "Compatibility" in docs/architecture.md. Formats 1 to 3 did not store their number.
 PICKLE_FORMAT = 4
 _BASE_PROPS = "function", "device", "overwrites"
+# What each node that has run in Python needs at every call.
+_performed: WeakKeyDictionary[Apply, tuple[CallSpec, list[Result]]] = WeakKeyDictionary()
 SomeOp = TypeVar("SomeOp", bound="NativeOp")
 
 
@@ -92,6 +96,7 @@ class NativeOp(COp):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        _compat.drop_generated_methods(cls)
         if hasattr(cls, "operation") and not hasattr(cls, "batching"):
             raise TypeError(f"{cls.__name__} must declare its `batching`: see ops/_declarations.py")
 
@@ -130,6 +135,19 @@ class NativeOp(COp):
         """The outputs, in PyTensor's own Ops. An Op that has this needs no `gradients`."""
         raise NotImplementedError
 
+    def outputs_in_pytensor(self, inputs: Variables) -> Variables:
+        """What `graph` gives, as a list."""
+        try:
+            outputs: Any = self.graph(inputs)
+        except NotImplementedError as error:
+            if error.args:
+                raise
+            reason = (
+                "has no `graph`. JAX and PyTorch need one, and so does an Op with no `gradients`"
+            )
+            raise NotImplementedError(f"{type(self).__name__} {reason}") from None
+        return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         """Each input's gradient given the output's. Those that have none are None, or left off."""
         return self._gradients_of_graph(inputs, [upstream])
@@ -144,7 +162,10 @@ class NativeOp(COp):
         # Stand-ins keep an input that appears twice, or depends on another, apart.
         stand_ins = [variable.type() for variable in inputs]
         seeds = [upstream.type() for upstream in upstreams]
-        terms = [(y * seed).sum() for y, seed in zip(self.graph(stand_ins), seeds, strict=True)]
+        terms = [
+            (y * seed).sum()
+            for y, seed in zip(self.outputs_in_pytensor(stand_ins), seeds, strict=True)
+        ]
         gradients = grad(pt.add(*terms), stand_ins, disconnected_inputs="ignore")
         actual = dict(zip(stand_ins + seeds, [*inputs, *upstreams], strict=True))
         return graph_replace(gradients, actual, strict=False)
@@ -170,7 +191,19 @@ class NativeOp(COp):
         options = pack(self.options())
         return CallSpec(self.operation, self.function, options, self.device, self.overwrites)
 
-    # PyTensor's metaclass writes these four only for `__props__` in a class's own body.
+    def runnable_spec(self, inputs: Variables) -> CallSpec:
+        """The same, for a caller that will run it and not only validate."""
+        return self.spec(inputs)
+
+    def changed(self, **props: Any) -> Self:
+        """A copy, since other graphs may hold this Op."""
+        op = copy(self)
+        op.__dict__.update(props)
+        return op
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self._props()
+
     def _props(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in self.__props__)
 
@@ -178,17 +211,17 @@ class NativeOp(COp):
         return dict(zip(self.__props__, self._props(), strict=True))
 
     def __eq__(self, other: Any) -> bool:
-        return type(self) is type(other) and self._props() == other._props()
+        return type(self) is type(other) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash((type(self), self._props()))
+        return hash((type(self), self._identity()))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"format": PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if vars(self).pop("format", None) is None:
+        self.__dict__.update(state)
+        if self.__dict__.pop("format", None) is None:
             older_pickles.note_opened()
 
     def __str__(self) -> str:
@@ -262,7 +295,10 @@ class NativeOp(COp):
         return results
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[list[Any]]) -> None:
-        values = call.run(self.spec(node.inputs), inputs, self.results(node.inputs))
+        if node not in _performed:
+            _performed[node] = self.runnable_spec(node.inputs), self.results(node.inputs)
+        spec, results = _performed[node]
+        values = call.run(spec, inputs, results)
         for storage, value in zip(output_storage, values, strict=True):
             storage[0] = value
 
@@ -276,9 +312,12 @@ class NativeOp(COp):
     def c_code(
         self, node: Apply, name: str, inputs: list[str], outputs: list[str], sub: dict[str, str]
     ) -> str:
-        return _c_code.emit(
-            self.spec(node.inputs), self.results(node.inputs), inputs, outputs, sub["fail"]
-        )
+        spec, results = self.runnable_spec(node.inputs), self.results(node.inputs)
+        return _c_code.emit(spec, results, inputs, outputs, sub["fail"])
+
+    def leading_ranks(self, inputs: Variables) -> list[int]:
+        """For Batching.BROADCAST: how many leading axes each input has."""
+        raise NotImplementedError
 
     def can_fold(self, batched: list[int]) -> bool:
         """Whether extra leading axes on these inputs are better merged into the batch."""

@@ -14,8 +14,8 @@ static po_tensor po_describe(PyArrayObject* array) {
 
 static bool po_raise(int status) {
   if (status == PO_OK) return false;
-  PyObject* types[] = {PyExc_ValueError, PyExc_TypeError, PyExc_MemoryError, PyExc_RuntimeError,
-                       PyExc_KeyboardInterrupt};
+  PyObject* types[] = {PyExc_ValueError,   PyExc_TypeError,         PyExc_MemoryError,
+                       PyExc_RuntimeError, PyExc_KeyboardInterrupt, PyExc_IndexError};
   PyErr_SetString(types[status - PO_VALUE_ERROR], po_error_message());
   return true;
 }

@@ -58,12 +58,19 @@ def _vectorize(op: NativeOp, node: Apply, *new_inputs: TensorVariable) -> Any:
     batched = [i for i, count in enumerate(extra) if count]
     if not batched:
         return op.make_node(*inputs)
+    if op.batching is Batching.BROADCAST:
+        # An input that lacks some of the old leading axes needs them, behind its new ones.
+        ranks = op.leading_ranks(node.inputs)
+        for i in batched:
+            gap = range(extra[i], extra[i] + max(ranks) - ranks[i])
+            inputs[i] = pt.expand_dims(inputs[i], tuple(gap))
+        return op.make_node(*inputs)
     if op.batching is Batching.ANY_RANK:
         leading = _leading_sizes(inputs, extra)
         return op.make_node(*map(partial(_spread, leading=leading), inputs, extra))
     if not isinstance(op.batching, PerSample) or not op.can_fold(batched):
-        ranks = [[v.ndim for v in variables] for variables in (node.inputs, node.outputs)]
-        return Looped(op, safe_signature(*ranks)).make_node(*inputs)
+        cores = [[v.ndim for v in variables] for variables in (node.inputs, node.outputs)]
+        return Looped(op, safe_signature(*cores)).make_node(*inputs)
 
     leading = _leading_sizes(inputs, extra)
     batch = sizes_of(inputs[0])[extra[0]]

@@ -3,6 +3,7 @@
 from pytensor_ops.rewrites import (  # noqa: F401
     accelerate,
     activations,
+    checked,
     conv,
     cuda_ops,
     in_place,

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytensor_ops._native.library import INCLUDE
+from pytensor_ops._native.library import INCLUDE, included_files
 from pytensor_ops.cuda import _cublas, _cudnn, _driver, _kernels, _nvrtc
 from tests.cuda_sim.build import cxx, nvidia_headers
 from tests.processes import ROOT, python
@@ -154,7 +154,7 @@ def declarations():
         if path.parent.name != "graph" and path.name != "layer.h"  # Python packs graph's structs.
     }
     for name in list(files):
-        files |= _kernels.included_files(name)
+        files |= included_files(name)
     for name in [name for name in files if name.endswith(".cu")]:
         top, found, _ = files.pop(name).partition("#ifdef __CUDACC_RTC__")
         if found:

@@ -5,13 +5,15 @@ import gc
 import logging
 import os
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 import pytest
 
 import pytensor_ops as po
-from pytensor_ops._native import call
+from pytensor_ops._native import call, disk_cache
 from pytensor_ops._native.library import core
 from pytensor_ops.cuda import _device, _kernels, _nvrtc
 from tests import gpu
@@ -218,7 +220,7 @@ def cached(tmp_path, monkeypatch):
     """Gets a small kernel's image, and the count of compilations, with a cache of its own."""
     [kernel] = [k for k in _kernels.all_kernels() if k.expression.endswith("crop_clear<float>")]
     real, compiled = _nvrtc.compile_kernel, []
-    monkeypatch.setattr(_kernels, "_cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(disk_cache, "pytensor", Mock(**{"config.base_compiledir": tmp_path}))
     monkeypatch.setattr(_nvrtc, "compile_kernel", lambda *a: compiled.append(a) or real(*a))
     return lambda architecture=80: (_kernels.cubin(kernel, architecture).image, len(compiled))
 
@@ -226,7 +228,7 @@ def cached(tmp_path, monkeypatch):
 def test_a_corrupt_cache_is_mended(cached, tmp_path, caplog):
     image, _ = cached()
     assert cached() == (image, 1)
-    [path] = (tmp_path / "cache").iterdir()
+    [path] = (tmp_path / "pytensor_ops_cuda").iterdir()
     good = path.read_bytes()
     for count, bad in enumerate([b"", good[:-9], good[:-1] + bytes([good[-1] ^ 1])], start=2):
         path.write_bytes(bad)
@@ -236,11 +238,11 @@ def test_a_corrupt_cache_is_mended(cached, tmp_path, caplog):
 
 
 def test_an_unwritable_cache_warns_once(cached, tmp_path, caplog):
-    (tmp_path / "cache").touch()  # Permissions would not stop root.
+    (tmp_path / "pytensor_ops_cuda").touch()  # Permissions would not stop root.
     with caplog.at_level(logging.WARNING):
         (first, _), (second, count) = cached(), cached()
     assert first == second and count == 2
-    assert caplog.text.count("cannot write") == 1 and os.listdir(tmp_path) == ["cache"]
+    assert caplog.text.count("cannot write") == 1 and os.listdir(tmp_path) == ["pytensor_ops_cuda"]
 
 
 def test_the_c_code_holds_the_launch():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pytensor_ops._native.library import INCLUDE
+from pytensor_ops._native.library import INCLUDE, included_files
 from pytensor_ops.cuda import _kernels
 
 HERE = Path(__file__).parent
@@ -94,7 +94,7 @@ def for_generated_kernels(check):
 
 def kernels(file, check=None, edit=None, only=""):
     """Every kernel of a .cu file whose expression holds `only`. `edit` may plant a fault."""
-    files = _kernels.included_files(file)
+    files = included_files(file)
     text = edit(files[file]) if edit else files[file]
     own = [k.expression for k in _kernels.all_kernels() if k.file == file and only in k.expression]
     entries = "".join(f"sim::entry(&{expression}), " for expression in sorted(own))

@@ -42,7 +42,7 @@ def _function(fw: Framework, funcify: Any, node: Apply) -> Function:
         # A constant stays one, since JAX needs to know a convolution's mode.
         pairs = zip(node.inputs, stand_ins, strict=True)
         operands = [v if isinstance(v, Constant) else stand_in for v, stand_in in pairs]
-        plain = funcify(FunctionGraph(stand_ins, op.graph(operands)))
+        plain = funcify(FunctionGraph(stand_ins, op.outputs_in_pytensor(operands)))
 
     def run(*inputs: Any) -> list[Array]:
         shapes = _output_shapes(fw, node, inputs)

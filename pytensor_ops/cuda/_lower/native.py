@@ -34,7 +34,7 @@ class _Validated:
 
     def __init__(self, node: Apply, inputs: Sequence[Any]) -> None:
         self.operands, results = _operands(inputs), node.op.results(node.inputs)
-        made = call.validated(node.op.spec(node.inputs), self.operands, results)
+        made = call.validated(node.op.runnable_spec(node.inputs), self.operands, results)
         self.pointer = ctypes.pointer(made)
         self.inputs = [(i, made.inputs[i]) for i, x in enumerate(inputs) if hasattr(x, "pointer")]
         for i, tensor in self.inputs:
