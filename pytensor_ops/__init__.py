@@ -1,6 +1,7 @@
 """Convolution, pooling, attention cropping, losses and optimisers for PyTensor."""
 
 from pytensor_ops import backends, cuda, optim, rewrites, theano  # noqa: F401
+from pytensor_ops._checking.checks import check_op
 from pytensor_ops._shared import shared
 from pytensor_ops._version import __version__
 from pytensor_ops.ops import _vectorize  # noqa: F401
@@ -42,6 +43,7 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "check_op",
     "col2im",
     "conv1d",
     "conv2d",
