@@ -32,7 +32,7 @@ sanitize: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m tests.builds sanitized
 
 stress: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/python -m tests.stress $(ARGS)
+	$(BIN)/python -m tests.support.stress $(ARGS)
 
 portability: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m tests.builds clang aarch64

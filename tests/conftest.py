@@ -1,7 +1,7 @@
 import os
 import sys
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 # Parallel test processes would otherwise spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -18,8 +18,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pytensor_ops._native import library
-from tests import gpu
-from tests.backends import FRAMEWORK, QUICK, Backend, named
+from tests.support import gpu
+from tests.support.backends import FRAMEWORK, QUICK, Backend, named
 
 # Seeded. For a longer search: pytest --hypothesis-profile=thorough
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -27,7 +27,8 @@ settings.register_profile("quick", max_examples=200, derandomize=True, **QUIET)
 settings.register_profile("thorough", max_examples=5000, derandomize=True, **QUIET)
 settings.load_profile("quick")
 
-collect_ignore = ["test_pymc.py", "test_pytensor_ml.py"] if sys.version_info < (3, 12) else []
+NEED_NEWER_PYTHON = ["integration/test_pymc.py", "integration/test_pytensor_ml.py"]
+collect_ignore = NEED_NEWER_PYTHON if sys.version_info < (3, 12) else []
 OF_NATIVE_CODE = {f"test_{name}" for name in ("conv_algorithms", "install", "kernels", "simulator")}
 # Of these, the tests that run CUDA.
 OF_KERNELS = {

@@ -9,8 +9,8 @@ import pytensor
 import pytest
 
 import pytensor_ops as po
-from tests.backends import QUICK, named
-from tests.processes import ROOT, python
+from tests.support.backends import QUICK, named
+from tests.support.processes import ROOT, python
 
 PUBLIC = [name for name in po.__all__ if callable(getattr(po, name))]
 PUBLIC += [f"optim.{name}" for name in po.optim.__all__]

@@ -11,16 +11,16 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.signal import convolve1d
 
-from tests.backends import PERFORM, first_line, symbols
-from tests.families import each_family
-from tests.processes import python, script
-from tests.test_accelerate import in_op_from_graph, in_scan
+from tests.rewrites.test_accelerate import in_op_from_graph, in_scan
+from tests.support.backends import PERFORM, first_line, symbols
+from tests.support.families import each_family
+from tests.support.processes import python, script
 
 each_linker = pytest.mark.parametrize("mode", ["NUMBA", "CVM"])
 
 
 def test_absurd_arguments_get_a_clear_error_at_once():
-    outcomes = list(map(json.loads, python("-m", "tests.limits").splitlines()))
+    outcomes = list(map(json.loads, python("-m", "tests.support.limits").splitlines()))
     clear = r"\w+: .*(must|cannot allocate)"
     assert [o for o in outcomes if not re.match(clear, o[1]) or o[2] > 1] == []
     assert len(outcomes) > 70

@@ -13,9 +13,9 @@ from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
 from pytensor_ops._native import library
-from tests.backends import PERFORM, Backend, symbols
-from tests.families import LARGE
-from tests.processes import ROOT, python, script
+from tests.support.backends import PERFORM, Backend, symbols
+from tests.support.families import LARGE
+from tests.support.processes import ROOT, python, script
 
 
 def large_pass(backend, name):

@@ -7,9 +7,9 @@ import pytensor
 import pytest
 
 from pytensor_ops.ops._base import NativeOp
-from tests.backends import CUDA, FRAMEWORK, assert_close
 from tests.fixtures.record import FOLDER
-from tests.processes import script
+from tests.support.backends import CUDA, FRAMEWORK, assert_close
+from tests.support.processes import script
 
 
 def op_classes(cls=NativeOp):

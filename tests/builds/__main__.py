@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pytensor_ops._native import library
 from tests.builds import calls
 from tests.cuda_sim.build import cxx
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 SANITIZERS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # Quicker to compile. ASan reports what these three would.
@@ -16,8 +16,13 @@ SANITIZERS += (
     " -fno-sanitize=null,object-size,vptr --param=asan-instrumentation-with-call-threshold=0"
 )
 # Every test of the CPU kernels that has nothing to compile around them, and one of each linker.
-TESTS = ["tests/ops", "tests/test_errors.py", "tests/test_accelerate.py", "tests/test_runtime.py"]
-TESTS.append("tests/test_products.py")
+TESTS = [
+    "tests/ops",
+    "tests/every_op/test_errors.py",
+    "tests/rewrites/test_accelerate.py",
+    "tests/test_runtime.py",
+]
+TESTS.append("tests/rewrites/test_products.py")
 CHOSEN = (
     "perform or test_conv_algorithms and not numba or test_lrn and test_linkers and not jax"
     " or same_bits_on or huge_filter or signals_long or random_matrices or random_stacks"

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import numpy as np
 
 from pytensor_ops._native import call, library
-from tests import stress
-from tests.backends import PERFORM
-from tests.families import other_graphs
+from tests.support import stress
+from tests.support.backends import PERFORM
+from tests.support.families import other_graphs
 
 CASES = 40
 

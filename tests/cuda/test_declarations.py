@@ -11,7 +11,7 @@ import pytest
 from pytensor_ops._native.library import INCLUDE, included_files
 from pytensor_ops.cuda import _cublas, _cudnn, _driver, _kernels, _nvrtc
 from tests.cuda_sim.build import cxx, nvidia_headers
-from tests.processes import ROOT, python
+from tests.support.processes import ROOT, python
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulator]
 

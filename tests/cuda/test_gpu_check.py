@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.gpu_check import jobs
-from tests.processes import ROOT, python, script
+from tests.support.processes import ROOT, python, script
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulator, pytest.mark.once]
 

@@ -8,9 +8,9 @@ import pytest
 
 import pytensor_ops as po
 from pytensor_ops.cuda import _kernels
-from tests import gpu, reference
-from tests.backends import CUDA, TOLERANCE, assert_close, symbols
-from tests.families import FAMILIES, other_graphs
+from tests.support import gpu, reference
+from tests.support.backends import CUDA, TOLERANCE, assert_close, symbols
+from tests.support.families import FAMILIES, other_graphs
 
 pytestmark = pytest.mark.cuda
 TILES = range(5)

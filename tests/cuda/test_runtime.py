@@ -16,9 +16,9 @@ import pytensor_ops as po
 from pytensor_ops._native import call, disk_cache
 from pytensor_ops._native.library import core
 from pytensor_ops.cuda import _device, _kernels, _nvrtc
-from tests import gpu
-from tests.backends import CUDA, Backend, symbols
-from tests.processes import python, script
+from tests.support import gpu
+from tests.support.backends import CUDA, Backend, symbols
+from tests.support.processes import python, script
 
 pytestmark = pytest.mark.cuda
 simulated = pytest.mark.simulator

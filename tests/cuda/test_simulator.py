@@ -10,15 +10,15 @@ import pytest
 
 from pytensor_ops.cuda import _device, _kernels
 from tests.cuda_sim import build
-from tests.processes import ROOT, python
+from tests.support.processes import ROOT, python
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulator]
 
 CHECK = """
 from functools import partial
 import numpy as np, pytensor_ops as po
-from tests import gpu, reference
-from tests.backends import CUDA
+from tests.support import gpu, reference
+from tests.support.backends import CUDA
 gpu.start(simulated=True)
 x = np.random.default_rng(0).standard_normal((2, 60, 33))
 CUDA.check(partial(po.lrn, alpha=1), partial(reference.lrn, alpha=1), x)

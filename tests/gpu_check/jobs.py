@@ -9,12 +9,16 @@ import threading
 import time
 from contextlib import suppress
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 # Only the CUDA tests. The files left out need packages that have nothing to do with the card.
 PYTEST = [sys.executable, "-m", "pytest", "--gpu", "-m", "cuda and not huge"]
 PYTEST += ["-p", "no:cacheprovider", "-p", "no:terminal", "-p", "tests.gpu_check.progress"]
-PYTEST += ["-o", "addopts=", *(f"--ignore=tests/test_{n}.py" for n in ("install", "pytensor_ml"))]
+PYTEST += [
+    "-o",
+    "addopts=",
+    *(f"--ignore=tests/integration/test_{n}.py" for n in ("install", "pytensor_ml")),
+]
 PARALLEL = ["-n", str(min(os.cpu_count(), 12)), "--dist", "worksteal"]
 # Between them these reach every kernel of ours, and each template for generated ones.
 SANITIZED = (

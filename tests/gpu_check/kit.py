@@ -9,7 +9,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 FOLDERS = ["benchmarks", "docs", "examples", "pytensor_ops", "tests"]
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pytensor_ops as po
-from tests import strategies as some
-from tests.backends import REWRITTEN, native_ops, symbols
-from tests.family import family, mixed
+from tests.support import strategies as some
+from tests.support.backends import REWRITTEN, native_ops, symbols
+from tests.support.family import family, mixed
 
 INF, NAN = np.inf, np.nan
 

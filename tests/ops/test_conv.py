@@ -8,10 +8,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import pytensor_ops as po
-from tests import reference
-from tests import strategies as some
-from tests.backends import PERFORM, graph_of
-from tests.family import WINDOW, family
+from tests.support import reference
+from tests.support import strategies as some
+from tests.support.backends import PERFORM, graph_of
+from tests.support.family import WINDOW, family
 
 FAMILIES = [
     family(

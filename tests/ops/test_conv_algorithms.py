@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_limits
 import pytensor_ops as po
 from pytensor_ops._native import library
 from pytensor_ops.ops.conv import chosen_algorithms
-from tests import reference
-from tests import strategies as some
-from tests.backends import PERFORM, TOLERANCE, assert_close, forcing, using_isa
+from tests.support import reference
+from tests.support import strategies as some
+from tests.support.backends import PERFORM, TOLERANCE, assert_close, forcing, using_isa
 
 TRANSFORMS = "polyphase", "winograd", "fft"
 ALGORITHMS = "implicit_gemm", "pointwise", "planar", "depthwise", *TRANSFORMS

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pytensor_ops as po
-from tests import reference
-from tests import strategies as some
-from tests.backends import PERFORM, TOLERANCE, assert_close, graph_of, symbols
-from tests.family import family
+from tests.support import reference
+from tests.support import strategies as some
+from tests.support.backends import PERFORM, TOLERANCE, assert_close, graph_of, symbols
+from tests.support.family import family
 
 
 def over_the_image(values, rng):

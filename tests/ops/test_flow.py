@@ -10,9 +10,9 @@ from pytensor.gradient import hessian_vector_product, verify_grad
 from scipy import ndimage, sparse
 
 import pytensor_ops as po
-from tests import strategies as some
-from tests.backends import PERFORM, QUICK, REWRITTEN, assert_close, native_ops, symbols
-from tests.family import family, mixed
+from tests.support import strategies as some
+from tests.support.backends import PERFORM, QUICK, REWRITTEN, assert_close, native_ops, symbols
+from tests.support.family import family, mixed
 
 
 def correlation(shape, weights):

@@ -6,9 +6,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import pytensor_ops as po
-from tests import reference
-from tests import strategies as some
-from tests.family import WINDOW, family
+from tests.support import reference
+from tests.support import strategies as some
+from tests.support.family import WINDOW, family
 
 
 def taps(shape, kernel_size, stride=1, padding=0, dilation=1):

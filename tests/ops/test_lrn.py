@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pytensor_ops as po
-from tests import reference
-from tests import strategies as some
-from tests.family import family
+from tests.support import reference
+from tests.support import strategies as some
+from tests.support.family import family
 
 FAMILIES = [family("lrn", po.lrn, reference.lrn, (2, 6, 3), size=4, alpha=1.5, beta=0.6, k=1.2)]
 LARGE = {"lrn": (partial(po.lrn, alpha=1), (1, 20, 71, 53))}

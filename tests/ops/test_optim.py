@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
-from tests import strategies as some
-from tests.backends import (
+from tests.fixtures import torch_optim
+from tests.fixtures.torch_optim import CASES, STEPS, pull, start
+from tests.support import strategies as some
+from tests.support.backends import (
     PERFORM,
     QUICK,
     REWRITTEN,
@@ -20,8 +22,6 @@ from tests.backends import (
     native_ops,
     symbols,
 )
-from tests.fixtures import torch_optim
-from tests.fixtures.torch_optim import CASES, STEPS, pull, start
 
 
 def other_graphs(dtype):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
-from tests import reference
-from tests import strategies as some
-from tests.backends import PERFORM, REWRITTEN, graph_of, symbols
-from tests.family import WINDOW, family
+from tests.support import reference
+from tests.support import strategies as some
+from tests.support.backends import PERFORM, REWRITTEN, graph_of, symbols
+from tests.support.family import WINDOW, family
 
 FAMILIES = [
     family(

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import special
 
 import pytensor_ops as po
-from tests import strategies as some
-from tests.backends import (
+from tests.support import strategies as some
+from tests.support.backends import (
     PERFORM,
     QUICK,
     REWRITTEN,
@@ -20,7 +20,7 @@ from tests.backends import (
     native_ops,
     symbols,
 )
-from tests.family import family
+from tests.support.family import family
 
 INF, NAN = np.inf, np.nan
 

@@ -15,9 +15,9 @@ from pytensor.gradient import verify_grad
 from pytensor_ops import theano
 from pytensor_ops.ops.convolve import Convolve
 from pytensor_ops.theano import nnet, pool
-from tests import reference
-from tests import strategies as some
-from tests.backends import (
+from tests.support import reference
+from tests.support import strategies as some
+from tests.support.backends import (
     FRAMEWORK,
     PERFORM,
     QUICK,
@@ -30,7 +30,7 @@ from tests.backends import (
     native_ops,
     symbols,
 )
-from tests.family import family
+from tests.support.family import family
 
 with np.load(Path(__file__).parents[1] / "fixtures/theano_cases.npz") as file:
     RECORDED = dict(file)

@@ -4,8 +4,8 @@ import numpy as np
 import pytensor
 
 import pytensor_ops as po
-from tests import gpu
-from tests.backends import QUICK, assert_close, symbols
+from tests.support import gpu
+from tests.support.backends import QUICK, assert_close, symbols
 
 STRICT = po.cuda.mode(strict=True)
 

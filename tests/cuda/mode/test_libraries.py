@@ -10,9 +10,9 @@ import pytest
 import pytensor_ops as po
 from pytensor_ops.cuda import _cublas, _cudnn, _libraries
 from pytensor_ops.cuda._lower import convolution, products
-from tests import gpu, reference
-from tests.backends import TOLERANCE, assert_close, first_line, symbols
 from tests.cuda.mode.checks import compare, compiled
+from tests.support import gpu, reference
+from tests.support.backends import TOLERANCE, assert_close, first_line, symbols
 
 pytestmark = pytest.mark.cuda
 simulated = pytest.mark.simulator

@@ -18,11 +18,11 @@ from pytensor.tensor.signal import convolve2d
 
 import pytensor_ops as po
 from pytensor_ops.cuda import _generated
-from tests import gpu
-from tests.backends import first_line, symbols
 from tests.cuda.mode.checks import STRICT, assert_same, compare, compiled, with_gradients
-from tests.families import BY_NAME, each_family
-from tests.test_graphs import assert_all_close, vectorized
+from tests.every_op.test_graphs import assert_all_close, vectorized
+from tests.support import gpu
+from tests.support.backends import first_line, symbols
+from tests.support.families import BY_NAME, each_family
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("plain_inner_graphs", "no_c_compiler")]
 scan = partial(pytensor.scan, return_updates=False)

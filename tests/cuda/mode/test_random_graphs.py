@@ -7,8 +7,8 @@ import pytest
 from hypothesis import settings
 
 import pytensor_ops as po
-from tests.backends import QUICK
 from tests.cuda.mode.checks import compare
+from tests.support.backends import QUICK
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("plain_inner_graphs")]
 

@@ -11,10 +11,10 @@ from pytensor.raise_op import Assert
 
 import pytensor_ops as po
 from pytensor_ops.cuda import _device, _nvrtc
-from tests import gpu
-from tests.backends import REWRITTEN, assert_close, first_line
 from tests.cuda.mode.checks import STRICT, compiled
-from tests.processes import ROOT
+from tests.support import gpu
+from tests.support.backends import REWRITTEN, assert_close, first_line
+from tests.support.processes import ROOT
 
 sys.path.append(str(ROOT / "examples"))
 import attention_network

@@ -12,10 +12,10 @@ import pytest
 
 import pytensor_ops as po
 from pytensor_ops.cuda import _device
-from tests import gpu
-from tests.backends import QUICK, first_line
 from tests.cuda.mode.checks import STRICT, compiled
-from tests.processes import script
+from tests.support import gpu
+from tests.support.backends import QUICK, first_line
+from tests.support.processes import script
 
 pytestmark = pytest.mark.cuda
 simulated = pytest.mark.simulator

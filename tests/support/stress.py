@@ -19,10 +19,11 @@ from hypothesis import Phase, given, seed, settings
 from tqdm import tqdm
 
 from pytensor_ops._native import library
-from tests import conftest, test_accelerate, test_rewrites
-from tests.backends import PERFORM, QUICK
-from tests.families import MODULES
+from tests import conftest
 from tests.ops.test_conv_algorithms import ALGORITHMS
+from tests.rewrites import test_accelerate, test_rewrites
+from tests.support.backends import PERFORM, QUICK
+from tests.support.families import MODULES
 
 
 def all_jobs():

@@ -14,10 +14,23 @@ from pytensor.compile.builders import OpFromGraph
 import pytensor_ops as po
 from pytensor_ops.backends.arrays._framework import FORMULAS
 from pytensor_ops.ops._base import NativeOp
-from tests.backends import FRAMEWORK, PERFORM, Backend, assert_close, first_line, named, symbols
-from tests.families import BY_NAME, FAMILIES, MODULES, each_family
+from tests.every_op.test_graphs import (
+    assert_all_close,
+    expected_with_gradients,
+    vectorized,
+    with_gradients,
+)
 from tests.ops import test_optim
-from tests.test_graphs import assert_all_close, expected_with_gradients, vectorized, with_gradients
+from tests.support.backends import (
+    FRAMEWORK,
+    PERFORM,
+    Backend,
+    assert_close,
+    first_line,
+    named,
+    symbols,
+)
+from tests.support.families import BY_NAME, FAMILIES, MODULES, each_family
 from tests.test_stored import op_classes
 
 RANDOM = [

@@ -13,7 +13,7 @@ from pytensor.compile.mode import Mode, get_mode
 import pytensor_ops as po
 from pytensor_ops._native import library
 from pytensor_ops.ops._base import NativeOp
-from tests import gpu
+from tests.support import gpu
 
 # Compiles in milliseconds, which property tests need, and still calls the native kernels.
 QUICK = Mode(linker="py", optimizer=None)
@@ -28,7 +28,7 @@ MODES = {
     "jax": get_mode("JAX"),
     "pytorch": get_mode("PYTORCH"),
 }
-# To save time each Python gives one framework every test. tests/test_frameworks.py has the rest.
+# To save time each Python gives one framework every test. tests/backends has the rest.
 FRAMEWORK = "pytorch" if sys.version_info < (3, 12) else "jax"
 # With the rewrites, and nothing to compile.
 REWRITTEN = Mode(linker="py", optimizer="fast_run").excluding("cxx_only", "fusion")

@@ -1,6 +1,7 @@
-"""Models with known parameters, and each way to fit them: `python -m tests.pymc_models METHOD`.
+"""Models with known parameters, and each way to fit them.
 
-A process of its own, since forking is unsafe once a test has imported JAX.
+Run `python -m tests.support.pymc_models METHOD`. It needs a process of its own, since forking is
+unsafe once a test has imported JAX.
 """
 
 import sys
@@ -10,7 +11,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 import pytensor_ops as po
-from tests import reference
+from tests.support import reference
 
 NOISE = 0.05
 TRUTH = {"taps": np.array([0.5, -1.0, 0.25, 0.75]), "where": np.array([10.5, 8.0])}

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from tests.processes import ROOT, python, script
+from tests.support.processes import ROOT, python, script
 
 # These tests are about which files arrive, so one unoptimised set of kernels will do.
 QUICK_BUILD = {"PYTENSOR_OPS_BUILD_ISAS": "baseline", "PYTENSOR_OPS_CXXFLAGS": "-O0"}

@@ -1,4 +1,4 @@
-"""Absurd calls under a memory cap, in a process of their own: `python -m tests.limits`.
+"""Absurd calls under a memory cap, in a process of their own: `python -m tests.support.limits`.
 
 Prints each one's outcome, and the processor's seconds that it took.
 """
@@ -13,7 +13,7 @@ import numpy as np
 import pytensor
 
 import pytensor_ops as po
-from tests.backends import QUICK, symbols
+from tests.support.backends import QUICK, symbols
 
 HUGE = 2**40
 X, W, AT = np.ones((2, 3, 5, 4)), np.ones((3, 3, 2, 2)), np.ones((2, 2))

@@ -15,8 +15,8 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.fg import FunctionGraph
 from pytensor.link.basic import PerformLinker
 
-from tests.backends import QUICK, assert_close
-from tests.random_graphs import GENERATORS, Draw
+from tests.support.backends import QUICK, assert_close
+from tests.support.random_graphs import GENERATORS, Draw
 
 pytestmark = [
     pytest.mark.usefixtures("plain_inner_graphs", "no_c_compiler"),

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.processes import python
+from tests.support.processes import python
 
 
 @pytest.mark.parametrize(
     "method", ["fork and predictive", "spawn", "nutpie", "numpyro", "advi", "find_MAP"]
 )
 def test_known_parameters_are_recovered(method):
-    assert python("-m", "tests.pymc_models", method).split()[-1] == "recovered"
+    assert python("-m", "tests.support.pymc_models", method).split()[-1] == "recovered"

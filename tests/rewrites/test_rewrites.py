@@ -6,8 +6,8 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_ops as po
-from tests.backends import QUICK, REWRITTEN, TOLERANCE, assert_close, native_ops
 from tests.ops.test_conv_algorithms import CHOSEN, FORCED, operands, using
+from tests.support.backends import QUICK, REWRITTEN, TOLERANCE, assert_close, native_ops
 
 
 def compare(build, values, mode=REWRITTEN):

@@ -15,8 +15,8 @@ from pytensor.tensor.signal.conv import Convolve1d
 
 import pytensor_ops as po
 from pytensor_ops.rewrites.accelerate import signal
-from tests import strategies as some
-from tests.backends import (
+from tests.support import strategies as some
+from tests.support.backends import (
     QUICK,
     TOLERANCE,
     Backend,

@@ -9,8 +9,8 @@ import pytest
 from pytensor.gradient import hessian_vector_product, pushforward, verify_grad
 
 import pytensor_ops as po
-from tests.backends import PERFORM, QUICK, Backend, assert_close, native_ops, symbols
-from tests.families import BY_NAME, each_family
+from tests.support.backends import PERFORM, QUICK, Backend, assert_close, native_ops, symbols
+from tests.support.families import BY_NAME, each_family
 
 pytestmark = pytest.mark.usefixtures("plain_inner_graphs")
 verify = partial(verify_grad, mode=QUICK, eps=1e-7, abs_tol=1e-5, rel_tol=1e-5)

@@ -10,7 +10,7 @@ import pytest
 from pytensor import xtensor
 
 import pytensor_ops as po
-from tests.backends import FRAMEWORK, MODES, Backend, first_line, named, symbols
+from tests.support.backends import FRAMEWORK, MODES, Backend, first_line, named, symbols
 
 X, W, GEOMETRY = np.ones((2, 4, 6, 6)), np.ones((4, 4, 3, 3)), np.ones((2, 2))
 GOOD = {

@@ -12,7 +12,7 @@ import pytest
 
 MODULES = [
     import_module(f"tests.ops.{path.stem}")
-    for path in sorted(Path(__file__).with_name("ops").glob("test_*.py"))
+    for path in sorted((Path(__file__).parents[1] / "ops").glob("test_*.py"))
 ]
 FAMILIES = [family for module in MODULES for family in getattr(module, "FAMILIES", [])]
 BY_NAME = {family.name: family for family in FAMILIES}

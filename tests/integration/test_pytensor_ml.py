@@ -12,9 +12,9 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor_ml import layers
 
 from pytensor_ops.rewrites.accelerate import pytensor_ml
-from tests import strategies as some
-from tests.backends import QUICK, assert_close, native_ops, symbols
-from tests.test_accelerate import replaced, with_gradients
+from tests.rewrites.test_accelerate import replaced, with_gradients
+from tests.support import strategies as some
+from tests.support.backends import QUICK, assert_close, native_ops, symbols
 
 pytestmark = pytest.mark.usefixtures("plain_inner_graphs")
 

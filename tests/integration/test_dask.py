@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.processes import python, script
+from tests.support.processes import python, script
 
 pytestmark = pytest.mark.once
 

@@ -13,9 +13,17 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.blockwise import Blockwise
 
 import pytensor_ops as po
-from tests import gpu, reference
-from tests.backends import PERFORM, QUICK, REWRITTEN, Backend, assert_close, native_ops, symbols
-from tests.families import BY_NAME, FAMILIES, each_family
+from tests.support import gpu, reference
+from tests.support.backends import (
+    PERFORM,
+    QUICK,
+    REWRITTEN,
+    Backend,
+    assert_close,
+    native_ops,
+    symbols,
+)
+from tests.support.families import BY_NAME, FAMILIES, each_family
 
 
 def with_gradients(family, inputs):

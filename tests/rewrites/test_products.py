@@ -16,9 +16,9 @@ from threadpoolctl import threadpool_limits
 import pytensor_ops as po
 from pytensor_ops.ops.matmul import MatMul, product
 from pytensor_ops.rewrites.accelerate import matmul
-from tests import strategies as some
-from tests.backends import PERFORM, QUICK, TOLERANCE, assert_close, forcing, symbols
-from tests.test_accelerate import operands, replaced
+from tests.rewrites.test_accelerate import operands, replaced
+from tests.support import strategies as some
+from tests.support.backends import PERFORM, QUICK, TOLERANCE, assert_close, forcing, symbols
 
 SIZES = st.integers(0, 14) | st.integers(1, 300) | st.just(128)
 
