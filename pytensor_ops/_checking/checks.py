@@ -27,9 +27,7 @@ from pytensor_ops.rewrites._inner import all_nodes
 __all__ = ["check_op"]
 
 # Enough rewriting to replace an output's shape by what `infer_shape` says.
-_INFERRING = Mode("py", None).including(
-    "ShapeOpt", "local_track_shape_i", "local_shape_to_shape_i", "po_checked"
-)
+_INFERRING = Mode("py", None).including("ShapeOpt", "canonicalize", "po_checked")
 
 
 def _as_list(outputs: Any) -> list[Any]:
