@@ -42,10 +42,12 @@ def assert_agree(results: Sequence[Any], expected: Sequence[Any], outputs: int) 
         if result.dtype.kind != "f":
             np.testing.assert_array_equal(result, value, err_msg=f"{name} differs.")
             continue
-        share = _TOLERANCE.get(result.dtype.name, 1e-2)
+        # JAX may compute part of a float32 graph in float64.
+        coarser = min(floats_among([result, value]), key=lambda array: array.itemsize).dtype
+        share = _TOLERANCE.get(coarser.name, 1e-2)
         largest = np.abs(value[np.isfinite(value)]).max(initial=0)
         # Where terms cancel to nothing, the rounding that remains is not on the result's scale.
-        bound = share * largest + 4 * np.finfo(result.dtype).eps * (k >= outputs)
+        bound = share * largest + 4 * np.finfo(coarser).eps * (k >= outputs)
         np.testing.assert_allclose(result, value, 0, bound, err_msg=f"{name} differs.")
 
 
