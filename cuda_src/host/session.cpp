@@ -29,6 +29,7 @@ struct Request {
 
 void (*serve)(Request*) = nullptr;
 const Entry<void(Session&, const po_call&)>* launchers = nullptr;
+std::atomic<i64> launch_count{0};  // Users' kernels too, which all_kernels() does not list.
 
 std::vector<DeviceKernel*>& all_kernels() {
   static std::vector<DeviceKernel*> kernels;
@@ -200,7 +201,7 @@ void Session::launch(DeviceKernel& kernel, const Launch& how, const void* argume
   const int result = driver().cuLaunchKernel(handle, grid.x, grid.y, grid.z, block.x, block.y,
                                              block.z, shared_bytes, stream, arguments, nullptr);
   if (result != 0) fail_in_driver(result, "launch " + kernel.expression);
-  ++kernel.launches;
+  ++kernel.launches, ++launch_count;
 }
 
 extern "C" {
@@ -224,6 +225,8 @@ PO_EXPORT int po_run_cuda(const po_call* call) { return po_launch_cuda(call, nul
 PO_EXPORT void po_cuda_use_service(void (*service)(Request*)) { serve = service; }
 
 PO_EXPORT void po_cuda_override(int wide, int conv_tile) { overrides = {wide != 0, conv_tile}; }
+
+PO_EXPORT i64 po_cuda_launch_count() { return launch_count; }
 
 // Gives the file, expression and argument, and the argument's size and the launches so far.
 // Returns 0 past the last kernel.

@@ -72,4 +72,4 @@ def test_every_kernel_can_be_reached():
     assert [a.expression for a, b in zip(after, before, strict=True) if a == b] == []
     if gpu.simulator:
         logged = map(gpu.simulator.sim_launch_name, range(first_logged, gpu.launch_count()))
-        assert len(set(logged)) == len(after)
+        assert len({name for name in logged if b"po_user" not in name}) == len(after)

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from pytensor_ops._native.library import core
-from pytensor_ops.cuda import _cublas, _cudnn, _device, _generated, _kernels
+from pytensor_ops.cuda import _cublas, _cudnn, _device, _generated
 from tests.cuda_sim import build
 
 # The simulator's library, once started.
@@ -37,7 +37,7 @@ def launch_count():
     """From the simulated driver's log; a card has none, so there from the launchers' own count."""
     if simulator:
         return simulator.sim_launch_count()
-    return sum(kernel.launches for kernel in _kernels.all_kernels())
+    return core.po_cuda_launch_count()
 
 
 @contextmanager
