@@ -7,12 +7,15 @@ import pytensor
 import pytest
 
 from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.ops.kernel_op import KernelOp
 from tests.fixtures.record import FOLDER
 from tests.support.backends import CUDA, FRAMEWORK, assert_close
 from tests.support.processes import script
 
 
 def op_classes(cls=NativeOp):
+    if cls is KernelOp:
+        return set()  # Its subclasses are the tests' own.
     own = set() if cls.__name__.endswith("Op") else {cls}  # Only base classes end so.
     return own.union(*map(op_classes, cls.__subclasses__()))
 
