@@ -15,8 +15,8 @@ JOBS ?= tests sanitizer benchmark
 REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
-.PHONY: build demo test sanitize stress portability notebooks pymc-notebook bench bench-drop-in
-.PHONY: bench-cliffs
+.PHONY: build demo test sanitize stress portability notebooks pymc-notebook
+.PHONY: bench bench-drop-in bench-cliffs
 .PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -31,10 +31,10 @@ test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
 sanitize: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m tests.builds sanitized
 
-stress: $(VENV)/.built $(VENV)/.extra-test
+stress: $(VENV)/.built-all $(VENV)/.extra-test
 	$(BIN)/python -m tests.support.stress $(ARGS)
 
-portability: $(VENV)/.built $(VENV)/.extra-test
+portability: $(VENV)/.built-all $(VENV)/.extra-test
 	$(BIN)/python -m tests.builds clang aarch64
 
 # PyMC needs Python 3.12, so under 3.11 its notebook gets an environment of its own.
@@ -62,7 +62,7 @@ bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in
 KIT_PYTHON ?= 3.12
 gpu-kit:
 	python=$$(.ci/find-python $(KIT_PYTHON)) && \
-	  $(MAKE) .venv-$(KIT_PYTHON)/.built PYTHON="$$python" VENV=.venv-$(KIT_PYTHON)
+	  $(MAKE) .venv-$(KIT_PYTHON)/.built-all PYTHON="$$python" VENV=.venv-$(KIT_PYTHON)
 	.venv-$(KIT_PYTHON)/bin/python -m tests.gpu_check.kit gpu-kit.tar.gz --cuda $(CUDA)
 
 gpu-wheels: gpu-kit
@@ -111,10 +111,18 @@ $(VENV)/.tools: pyproject.toml | $(BIN)/pip
 	  | $(BIN)/pip install --quiet --requirement /dev/stdin
 	@touch $@
 
+# Only the kernels that this machine would choose, which takes half the time.
 $(VENV)/.built: $(BUILT_FROM) $(VENV)/.tools
-	@echo "Building the package. The first time, that takes a minute or two."
-	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	@echo "Building the package. The first time, that takes about a minute."
+	@rm -f $@-all
+	PYTENSOR_OPS_BUILD_ISAS=$${PYTENSOR_OPS_BUILD_ISAS:-native} \
+	  $(BIN)/pip install --quiet --no-build-isolation --editable .
 	@touch $@
+
+# The kernels of every instruction set, as `pip install` builds them.
+$(VENV)/.built-all: $(BUILT_FROM) $(VENV)/.tools
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	@touch $@ $(VENV)/.built
 
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python $(REQUIREMENTS) $* > $@.txt
