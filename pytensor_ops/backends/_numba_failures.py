@@ -98,7 +98,6 @@ def release_on_failure(function: Dispatcher) -> None:
                 _compat.use_pipeline(value, _Pipeline)
         return leads[id(value)]
 
-    if (
-        _compat.knows_numbas_lowering()
-    ):  # With another version, a leak is better than a double free.
+    # With another version, a leak is better than a double free.
+    if _compat.knows_numbas_lowering():
         visit(function)

@@ -102,6 +102,12 @@ class Arguments:
             raise self.error(TypeError, name, "be True or False", value)
         return bool(value)
 
+    def choice(self, name: str, value: Any, choices: tuple[str, ...]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            kind = ValueError if isinstance(value, str) else TypeError
+            raise self.error(kind, name, f"be one of {choices}", value)
+        return value
+
     def tensor(self, name: str, value: Any, ranks: Sequence[int], layout: str) -> TensorVariable:
         """A real tensor with one of the `ranks`, whose axes `layout` describes."""
         try:

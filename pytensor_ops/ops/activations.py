@@ -8,9 +8,7 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
-from pytensor_ops.ops._declarations import (
-    Batching,
-)
+from pytensor_ops.ops._declarations import Batching
 
 __all__ = ["relu", "relu6", "sincos"]
 

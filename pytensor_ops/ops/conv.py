@@ -196,10 +196,7 @@ class ChannelSum(NativeOp):
 
 
 def checked_algorithm(args: Arguments, algorithm: str) -> str:
-    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
-        kind = ValueError if isinstance(algorithm, str) else TypeError
-        raise args.error(kind, "algorithm", f"be one of {_ALGORITHMS}", algorithm)
-    return algorithm
+    return args.choice("algorithm", algorithm, _ALGORITHMS)
 
 
 def _conv_props(args: Arguments, groups: int, flip: bool, algorithm: str) -> dict[str, Any]:
