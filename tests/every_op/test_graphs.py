@@ -42,6 +42,15 @@ def assert_all_close(results, expected):
 
 
 @each_family
+def test_check_op(device, family):
+    def forward(*values):
+        return family.reference(*values)[0]
+
+    report = po.check_op(family.build, *family.values(), modes=[device.mode], reference=forward)
+    assert set(report.values()) == {"passed"}, report
+
+
+@each_family
 def test_one_function_takes_any_strides_and_batch(linker, family):
     inputs = symbols(family.values())
     function = linker.function(inputs, with_gradients(family, inputs))
