@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import tarfile
 
 import pytest
 
@@ -21,14 +20,9 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-def wheel_from_sdist(source, build):
-    python("-m", "build", "--no-isolation", cwd=source, **build)
-    [sdist], [wheel] = ((source / "dist").glob(kind) for kind in ("*.tar.gz", "*.whl"))
-    # This build compiles little, so a missing header would not show in it.
-    with tarfile.open(sdist) as archive:
-        packed = {name.partition("/")[2] for name in archive.getnames()}
-    for folder in ("common_src", "cpu_src", "cuda_src"):
-        assert {str(path.relative_to(source)) for path in (source / folder).rglob("*.*")} <= packed
+def wheel_from_sdist(source):
+    python("-m", "build", "--no-isolation", cwd=source, **QUICK_BUILD)
+    [wheel] = (source / "dist").glob("*.whl")  # It was built from the sdist.
     return wheel
 
 
@@ -37,10 +31,8 @@ def test_installed_package(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=UNTRACKED)
     shutil.copy(ROOT / ".gitignore", source)
-    # The sdist's files are older than the objects that the first route leaves, so it reuses them.
-    build = QUICK_BUILD | {"PYTENSOR_OPS_OBJECTS": str(tmp_path / "objects")}
-    python(*PIP, "--target", tmp_path / "git", from_git(source), cwd=tmp_path, **build)
-    wheel = wheel_from_sdist(source, build)
+    python(*PIP, "--target", tmp_path / "git", from_git(source), cwd=tmp_path, **QUICK_BUILD)
+    wheel = wheel_from_sdist(source)
     python(*PIP, "--target", tmp_path / "wheel", wheel, cwd=tmp_path)
     shutil.rmtree(source)
     check_installed(tmp_path / "git", [])
@@ -51,19 +43,27 @@ def check_installed(site, tags):
     use = f"""
         import numpy as np, pytensor, pytensor.tensor as pt, pytensor_ops as po
         from pytensor.compile.mode import get_mode
-        from pytensor_ops.cuda._kernels import all_kernels
+        from pytensor_ops._native.library import core
+
+        class Twice(po.KernelOp):
+            signature = "x() -> y()"
+            body = "y() = 2 * x();"
+
         x = pt.tensor3()
-        y = po.conv1d(x, np.ones((1, 1, 2)))
+        y = Twice()(po.conv1d(x, np.ones((1, 1, 2))))
         print(po.__file__, *po.runtime_info()["available_isas"])
         for name in ("NUMBA", "CVM"):
             mode = get_mode(name).including(*{tags})
             print(*pytensor.function([x], y, mode=mode)([[[1.0, 2, 4]]]).ravel())
-        print(sum(kernel.launches for kernel in all_kernels()))
+        print(core.po_cuda_launch_count())
     """
-    lines = script(use, cwd=site.parent, PYTHONPATH=str(site), PYTENSOR_OPS_ISA="").splitlines()
+    # With a cache of its own, so that the body is compiled from the installed headers.
+    flags = f"base_compiledir={site}-cache,gcc__cxxflags=-O0"
+    own = {"PYTHONPATH": str(site), "PYTENSOR_OPS_ISA": "", "PYTENSOR_FLAGS": flags}
+    lines = script(use, cwd=site.parent, **own).splitlines()
     assert lines == [
         f"{site}/pytensor_ops/__init__.py baseline",
-        "3.0 6.0",
-        "3.0 6.0",
-        str(2 * len(tags)),
+        "6.0 12.0",
+        "6.0 12.0",
+        str(4 * len(tags)),
     ]

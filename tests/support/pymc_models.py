@@ -14,7 +14,18 @@ import pytensor_ops as po
 from tests.support import reference
 
 NOISE = 0.05
-TRUTH = {"taps": np.array([0.5, -1.0, 0.25, 0.75]), "where": np.array([10.5, 8.0])}
+TRUTH = {"taps": np.array([0.5, -1.0, 0.25, 0.75]), "where": np.array([10.5, 8.0]), "bend": 0.7}
+
+
+class Bend(po.KernelOp):
+    """In __main__, as a notebook's class would be."""
+
+    signature = "x(n), bend() -> y(n)"
+    body = "for (int64_t i = 0; i < n; ++i) y(i) = x(i) + bend() * x(i) * x(i);"
+
+    def graph(self, inputs):
+        x, bend = inputs
+        return x + bend[..., None] * x * x
 
 
 def blobs(count):
@@ -35,7 +46,7 @@ def speckle(count):
 
 
 def model():
-    """A convolution's filter and a crop's location, which share nothing but one compilation."""
+    """A filter, a crop's location and a user's Op, which share nothing but one compilation."""
     rng = np.random.default_rng(0)
     filtered, patches = (y + NOISE * rng.standard_normal(y.shape) for y in expected(blobs(3)))
     with pm.Model() as made:
@@ -46,12 +57,16 @@ def model():
         at = pt.broadcast_to(where, (images.shape[0], 2))
         mean = po.attention_crop(images, at, pt.full_like(at, 0.5), 5)
         pm.Normal("patches", mean, NOISE, observed=patches, shape=mean.shape)
+        x = np.linspace(-2, 2, 40).reshape(4, 10)
+        bent = x + TRUTH["bend"] * x * x + NOISE * rng.standard_normal(x.shape)
+        pm.Normal("bent", Bend()(x, pm.Normal("bend")), NOISE, observed=bent)
     return made
 
 
 def check(estimate):
     np.testing.assert_allclose(estimate["taps"], TRUTH["taps"], atol=0.03)
     np.testing.assert_allclose(estimate["where"], TRUTH["where"], atol=0.2)
+    np.testing.assert_allclose(estimate["bend"], TRUTH["bend"], atol=0.03)
 
 
 def sample(**options):
