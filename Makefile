@@ -28,7 +28,7 @@ demo: $(VENV)/.built $(VENV)/.extra-demo $(if $(filter cuda,$(DEVICE)),$(VENV)/.
 test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
-sanitize: $(VENV)/.built $(VENV)/.extra-test
+sanitize: $(VENV)/.built-all $(VENV)/.extra-test
 	$(BIN)/python -m tests.builds sanitized
 
 stress: $(VENV)/.built-all $(VENV)/.extra-test

@@ -94,12 +94,13 @@ def test_smaller_outputs_share_a_freed_block_and_give_it_back(rng):
 
 
 def test_report_and_settings():
-    output = python("-m", "pytensor_ops", PYTENSOR_OPS_ISA="baseline", OMP_NUM_THREADS="3")
+    slowest = library.available_isas()[-1]
+    output = python("-m", "pytensor_ops", PYTENSOR_OPS_ISA=slowest, OMP_NUM_THREADS="3")
     report = {k: v.strip() for k, v in (line.split(":", 1) for line in output.splitlines())}
     assert report["pytensor_ops"] == po.__version__
     assert report["pytensor"] == pytensor.__version__
     assert report["python"] == platform.python_version()
-    assert report["isa"] == "baseline"
+    assert report["isa"] == slowest
     assert report["threads"] == ("3" if report["openmp"] == "True" else "1")
 
 

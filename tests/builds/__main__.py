@@ -20,9 +20,9 @@ TESTS = [
     "tests/ops",
     "tests/every_op/test_errors.py",
     "tests/rewrites/test_accelerate.py",
+    "tests/rewrites/test_products.py",
     "tests/test_runtime.py",
 ]
-TESTS.append("tests/rewrites/test_products.py")
 CHOSEN = (
     "perform or test_conv_algorithms and not numba or test_lrn and test_linkers and not jax"
     " or same_bits_on or huge_filter or signals_long or random_matrices or random_stacks"
@@ -37,10 +37,8 @@ def run(*command, **environment):
 def build_and_test(name, building, testing=None):
     """A copy of the package in build/, which the tests import in place of the checkout's."""
     folder = ROOT / "build" / name
-    steps = ["build_py", "-d", folder, "build_ext", "-b", folder, "-t", f"{folder}-objects"]
+    steps = ["build_py", "-d", folder, "build_ext", "-b", folder]
     isas = os.environ.get("PYTENSOR_OPS_BUILD_ISAS") or ",".join(library.available_isas())
-    for stale in folder.rglob("kernels_*.so"):
-        stale.unlink()
     run(sys.executable, "setup.py", "--quiet", *steps, PYTENSOR_OPS_BUILD_ISAS=isas, **building)
     # Nothing may put the checkout ahead of the copy.
     pytest = [sys.executable, "-P", "-m", "pytest", "-o", "pythonpath=", "--import-mode=append"]
@@ -66,13 +64,7 @@ def sanitized():
 
 def clang():
     """Without OpenMP, as on macOS."""
-    compilers = {
-        "CC": "clang",
-        "CXX": "clang++",
-        "LDSHARED": "clang -shared",
-        "LDCXXSHARED": "clang++ -shared",
-    }
-    build_and_test("clang", compilers | {"PYTENSOR_OPS_OPENMP": "0"})
+    build_and_test("clang", {"CXX": "clang++", "PYTENSOR_OPS_OPENMP": "0"})
 
 
 def aarch64():
@@ -82,17 +74,13 @@ def aarch64():
     sources = [
         source for tree in ("common_src", "cpu_src") for source in (ROOT / tree).rglob("*.cpp")
     ]
-    sources.append(ROOT / "tests/builds/replay.cpp")
-    objects = [folder / f"{source.parent.name}-{source.stem}.o" for source in sources]
-    flags = [
-        "-std=c++17",
-        "-O3",
-        "-fopenmp",
-        "-fno-strict-aliasing",
-        "-fno-math-errno",
-        "-Wno-psabi",
-    ]
-    flags += ["-I."]
+    # As CMakeLists.txt does.
+    headers = "".join(f'#include "{path}"\n' for path in (ROOT / "common_src/ops").glob("*.h"))
+    (folder / "validation.cpp").write_text(f"#define PO_COMPILING_VALIDATION\n{headers}")
+    sources += [folder / "validation.cpp", ROOT / "tests/builds/replay.cpp"]
+    objects = [folder / f"{'-'.join(source.relative_to(ROOT).parts)}.o" for source in sources]
+    flags = ["-std=c++17", "-O3", "-I.", "-fopenmp", "-fwrapv", "-Wno-psabi"]
+    flags += ["-fno-strict-aliasing", "-fno-math-errno"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda s, o: run(compiler, *flags, "-c", s, "-o", o), sources, objects))
     run(compiler, "-fopenmp", *objects, "-o", folder / "replay")
