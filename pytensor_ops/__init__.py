@@ -17,6 +17,7 @@ from pytensor_ops.ops.conv import (
 )
 from pytensor_ops.ops.crop import attention_crop, crop_window
 from pytensor_ops.ops.flow import horn_schunck
+from pytensor_ops.ops.gelu import gelu
 from pytensor_ops.ops.im2col import col2im, im2col
 from pytensor_ops.ops.kernel_op import KernelOp
 from pytensor_ops.ops.lrn import lrn
@@ -54,6 +55,7 @@ __all__ = [
     "conv_transpose3d",
     "crop_window",
     "cuda",
+    "gelu",
     "horn_schunck",
     "im2col",
     "log_softmax",
