@@ -195,7 +195,7 @@ def test_each_field_has_the_same_place_for_both_compilers(tmp_path):
     start = "".join(
         text if name.endswith(".cu") else f'#include "{name}"\n'
         for name, text in headers.items()
-        if not name.endswith(".cuh")
+        if name.startswith("cuda_src") and not name.endswith(".cuh")
     )
     start += "using namespace po::cuda;\n"
     start += "".join(f"using S{i} = {name};\n" for i, name in enumerate(types))

@@ -26,4 +26,4 @@ def test_workers_give_the_same_bits():
                 np.testing.assert_equal(there, compiled(*values))
                 print(len(there))
     """)
-    assert output.split() == ["True", "5", "5"]
+    assert output.split() == ["True", "6", "6"]

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
 from pytensor_ops.ops.matmul import MatMul, product
+from pytensor_ops.rewrites._inner import all_nodes
 from pytensor_ops.rewrites.accelerate import matmul
 from tests.rewrites.test_accelerate import operands, replaced
 from tests.support import strategies as some
@@ -135,7 +136,7 @@ def test_every_form_of_product_is_taken_over(rng, name):
     with pytensor.config.change_flags(mode=name):
         function = pytensor.function(inputs, outputs)
         results = function(*values)
-    ops = [node.op for node in matmul._all_nodes(function.maker.fgraph)]
+    ops = [node.op for node in all_nodes(function.maker.fgraph)]
     assert sum(isinstance(op, MatMul) for op in ops) == len(FORMS)
     with pytensor.config.change_flags(mode=QUICK):
         for result, value in zip(results, pytensor.function(inputs, outputs)(*values), strict=True):
