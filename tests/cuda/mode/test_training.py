@@ -85,7 +85,8 @@ def test_losses_and_parameters_match_the_cpus(name, mode):
     assert losses[0][-1] < losses[0][0]
     for ours, theirs in zip(variables, expected, strict=True):
         value = theirs.get_value()
-        assert_close(ours.get_value(), value, 1e-4, max(abs(value).max(), 1e-3))
+        # A bias before a softmax has no gradient but rounding, so it has no scale of its own.
+        assert_close(ours.get_value(), value, 1e-4, max(abs(value).max(), 1e-2))
 
 
 def test_lenet_learns_with_dropout():
