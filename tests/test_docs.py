@@ -18,10 +18,11 @@ THEANO = [f"theano.{name}" for name in (*po.theano.nnet.__all__, *po.theano.pool
 
 
 @pytest.mark.cuda
-def test_readme_examples_print_what_they_say(capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/own-op.md"])
+def test_examples_print_what_they_say(page, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     promised = re.findall(r"^print\(.*\)  # (.*)$", "".join(blocks), re.MULTILINE)
-    exec("".join(blocks), {})
+    exec("".join(blocks), {"__name__": "page"})
     assert promised and capsys.readouterr().out.splitlines() == promised
 
 
