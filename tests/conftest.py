@@ -1,6 +1,7 @@
 import os
 import sys
 
+from tests.support import c_prelude
 from tests.support.processes import ROOT
 
 # Parallel test processes would otherwise spin on each other's cores.
@@ -9,8 +10,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # record the level, so that code gets a folder of its own, where no user or benchmark will meet it.
 os.environ.setdefault("NUMBA_OPT", "1")
 os.environ["PYTENSOR_FLAGS"] = (
-    f"base_compiledir='{ROOT}/build/pytensor',gcc__cxxflags=-O0,{os.getenv('PYTENSOR_FLAGS', '')}"
+    f"base_compiledir='{ROOT}/build/pytensor',gcc__cxxflags='-O0 -g0 {c_prelude.FLAG}',"
+    + os.getenv("PYTENSOR_FLAGS", "")
 )
+os.environ.update(c_prelude.ENVIRONMENT)
 
 import numpy as np
 import pytensor
@@ -47,6 +50,7 @@ def pytest_addoption(parser):
 
 def pytest_sessionstart(session):
     assert str(library.FOLDER).startswith(session.config.getoption("--package-in")), library.FOLDER
+    c_prelude.precompile()
 
 
 def once_is_enough(item):
