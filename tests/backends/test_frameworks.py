@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from itertools import chain
 
 import numpy as np
 import pytensor
@@ -20,6 +19,7 @@ from tests.every_op.test_graphs import (
     vectorized,
     with_gradients,
 )
+from tests.every_op.test_linkers import check_all, compile_all, values_of_all
 from tests.ops import test_optim
 from tests.support.backends import (
     FRAMEWORK,
@@ -30,7 +30,7 @@ from tests.support.backends import (
     named,
     symbols,
 )
-from tests.support.families import BY_NAME, FAMILIES, MODULES, each_family
+from tests.support.families import BY_NAME, MODULES, each_family
 from tests.test_stored import op_classes
 
 RANDOM = [
@@ -55,9 +55,8 @@ def test_every_op_has_a_formula_or_a_graph():
 
 @pytest.mark.parametrize("test", RANDOM, ids=lambda t: f"{t.__module__[15:]}-{t.__name__[5:]}")
 def test_random(framework, test):
-    @settings(
-        max_examples=settings().max_examples // 20, phases=[Phase.generate]
-    )  # Compiling is slow.
+    # Compiling is slow.
+    @settings(max_examples=settings().max_examples // 20, phases=[Phase.generate])
     @given(**test.hypothesis._given_kwargs)
     def fewer(**drawn):
         test.hypothesis.inner_test(framework, **drawn)
@@ -148,11 +147,4 @@ if sys.version_info < (3, 12):
 
     def test_first_derivatives_under_jax():
         """The other Python has the rest, but PyTensor's bridge differs between the two."""
-        inputs = [symbols(family.values()) for family in FAMILIES]
-        outputs = [
-            with_gradients(family, own) for family, own in zip(FAMILIES, inputs, strict=True)
-        ]
-        function = JAX.function([*chain(*inputs)], [*chain(*outputs)])
-        results = function(*(value for family in FAMILIES for value in family.values()))
-        expected = [v for f in FAMILIES for v in expected_with_gradients(f, f.values())]
-        assert_all_close(results, expected)
+        check_all(compile_all(JAX)(*values_of_all()))

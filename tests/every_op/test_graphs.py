@@ -1,7 +1,5 @@
 """The rules for every function: types, shapes, and working inside PyTensor's other constructs."""
 
-import pickle
-
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -48,32 +46,6 @@ def test_check_op(device, family):
 
     report = po.check_op(family.build, *family.values(), modes=[device.mode], reference=forward)
     assert set(report.values()) == {"passed"}, report
-
-
-@each_family
-def test_one_function_takes_any_strides_and_batch(linker, family):
-    inputs = symbols(family.values())
-    function = linker.function(inputs, with_gradients(family, inputs))
-    for batch, arrange in [
-        (2, np.asarray),
-        (5, np.asfortranarray),
-        (0, np.asarray),
-        (2, lambda v: np.flip(np.flip(v).copy())),
-        (1, lambda v: np.broadcast_to(v, v.shape)),
-    ]:
-        values = family.values(batch=batch)
-        results = function(*map(arrange, values))
-        assert_all_close(results, expected_with_gradients(family, values))
-        np.testing.assert_equal(values, family.values(batch=batch))
-
-
-@each_family
-def test_results_outlive_the_next_call(backend, family):
-    inputs = symbols(family.values())
-    function = backend.function(inputs, with_gradients(family, inputs))
-    first = function(*family.values(batch=900))
-    function(*family.values(batch=900, seed=1))
-    assert_all_close(first, expected_with_gradients(family, family.values(batch=900)))
 
 
 def test_the_c_linker_reuses_a_fitting_buffer():
@@ -295,10 +267,3 @@ def test_jacobian(family):
     expected, pullback = family.reference(x, *others)
     rows = [pullback(row.reshape(expected.shape))[0] for row in np.eye(expected.size)]
     assert_close(result, rows, 1e-12)
-
-
-@each_family
-def test_pickling(native, family):
-    inputs = symbols(values := family.values())
-    function = pickle.loads(pickle.dumps(native.function(inputs, with_gradients(family, inputs))))
-    assert_all_close(function(*values), expected_with_gradients(family, values))
