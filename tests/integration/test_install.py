@@ -1,4 +1,4 @@
-"""Each way of installing gives a package that works outside the checkout."""
+"""From git through an sdist to a wheel, which must work outside the checkout."""
 
 import shutil
 import subprocess
@@ -7,36 +7,35 @@ import pytest
 
 from tests.support.processes import ROOT, python, script
 
-# These tests are about which files arrive, so one unoptimised set of kernels will do.
+# This test is about which files arrive, so one unoptimised set of kernels will do.
 QUICK_BUILD = {"PYTENSOR_OPS_BUILD_ISAS": "baseline", "PYTENSOR_OPS_CXXFLAGS": "-O0"}
 UNTRACKED = shutil.ignore_patterns(".*", "build", "dist", "*.tar.gz", "*.egg-info", "*.so")
-PIP = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+PIP = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-cache-dir"]
 
 
-def from_git(source):
+def tracked_copy(tmp_path):
+    """The files that a git URL would give pip, and no others."""
+    source, clone = tmp_path / "source", tmp_path / "clone"
+    shutil.copytree(ROOT, source, ignore=UNTRACKED)
+    shutil.copy(ROOT / ".gitignore", source)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "Test"]):
+    commit = [*identity, "commit", "--no-gpg-sign", "-m", "Test"]
+    for command in (["init"], ["add", "."], commit, ["clone", ".", clone]):
         subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
-    return f"git+{source.as_uri()}"
-
-
-def wheel_from_sdist(source):
-    python("-m", "build", "--no-isolation", cwd=source, **QUICK_BUILD)
-    [wheel] = (source / "dist").glob("*.whl")  # It was built from the sdist.
-    return wheel
+    shutil.rmtree(source)
+    return clone
 
 
 @pytest.mark.cuda
 def test_installed_package(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=UNTRACKED)
-    shutil.copy(ROOT / ".gitignore", source)
-    python(*PIP, "--target", tmp_path / "git", from_git(source), cwd=tmp_path, **QUICK_BUILD)
-    wheel = wheel_from_sdist(source)
-    python(*PIP, "--target", tmp_path / "wheel", wheel, cwd=tmp_path)
-    shutil.rmtree(source)
-    check_installed(tmp_path / "git", [])
-    check_installed(tmp_path / "wheel", ["cuda_ops"])
+    clone = tracked_copy(tmp_path)
+    # This builds an sdist, and the wheel from that.
+    python("-m", "build", "--no-isolation", cwd=clone, **QUICK_BUILD)
+    [wheel] = (clone / "dist").glob("*.whl")
+    python(*PIP, "--target", tmp_path / "site", wheel, cwd=tmp_path)
+    shutil.rmtree(clone)
+    check_installed(tmp_path / "site", [])
+    check_installed(tmp_path / "site", ["cuda_ops"])
 
 
 def check_installed(site, tags):
