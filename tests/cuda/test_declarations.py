@@ -151,10 +151,11 @@ def declarations():
     files = {
         str(path.relative_to(INCLUDE)): path.read_text()
         for path in (INCLUDE / "cuda_src").rglob("*.*")
-        if path.parent.name != "graph" and path.name != "layer.h"  # Python packs graph's structs.
+        if path.parent.name != "graph"  # Python packs graph's structs.
     }
     for name in list(files):
         files |= included_files(name)
+    del files["cuda_src/ops/conv/layer.h"]  # It is only for launchers.
     for name in [name for name in files if name.endswith(".cu")]:
         top, found, _ = files.pop(name).partition("#ifdef __CUDACC_RTC__")
         if found:
