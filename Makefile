@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 NATIVE := $(shell find common_src cpu_src cuda_src pytensor_ops benchmarks tests -path '*/_native/include' \
   -prune -o \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 BUILT_FROM := CMakeLists.txt setup.py pyproject.toml $(filter-out benchmarks/% tests/%,$(NATIVE))
@@ -15,7 +16,7 @@ JOBS ?= tests sanitizer benchmark
 REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
-.PHONY: build demo test sanitize stress portability notebooks pymc-notebook
+.PHONY: build demo test test-slow sanitize stress portability notebooks pymc-notebook
 .PHONY: bench bench-drop-in bench-cliffs
 .PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
@@ -26,7 +27,11 @@ demo: $(VENV)/.built $(VENV)/.extra-demo $(if $(filter cuda,$(DEVICE)),$(VENV)/.
 	$(BIN)/python examples/attention_digits.py --device $(DEVICE) $(ARGS)
 
 test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' --hypothesis-profile=quick $(ARGS)
+
+# What `make test` leaves out, and its property tests again with more examples.
+test-slow: $(VENV)/.built-all $(VENV)/.extra-test $(VENV)/.pycuda
+	$(PYTEST) -m 'slow or hypothesis' $(ARGS)
 
 sanitize: $(VENV)/.built-all $(VENV)/.extra-test
 	$(BIN)/python -m tests.builds sanitized
@@ -39,7 +44,7 @@ portability: $(VENV)/.built-all $(VENV)/.extra-test
 
 # PyMC needs Python 3.12, so under 3.11 its notebook gets an environment of its own.
 notebooks: $(VENV)/.built $(VENV)/.extra-notebooks $(VENV)/.extra-notebook-torch
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python notebooks/run.py 1 2 3 4 6 $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python notebooks/run.py 1 2 3 4 6 7 $(ARGS)
 	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
 	  $(MAKE) pymc-notebook; \
 	else newer=$$(.ci/find-python 3.12) && $(MAKE) pymc-notebook PYTHON="$$newer" VENV=.venv-3.12; fi

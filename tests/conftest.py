@@ -24,11 +24,11 @@ from pytensor_ops._native import library
 from tests.support import gpu
 from tests.support.backends import FRAMEWORK, QUICK, Backend, named
 
-# Seeded. For a longer search: pytest --hypothesis-profile=thorough
+# Seeded. `make test` takes the quick profile. For a longer search: --hypothesis-profile=thorough
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=200, derandomize=True, **QUIET)
-settings.register_profile("thorough", max_examples=5000, derandomize=True, **QUIET)
-settings.load_profile("quick")
+for profile, examples in {"quick": 40, "full": 200, "thorough": 5000}.items():
+    settings.register_profile(profile, max_examples=examples, derandomize=True, **QUIET)
+settings.load_profile("full")
 
 NEED_NEWER_PYTHON = ["integration/test_pymc.py", "integration/test_pytensor_ml.py"]
 collect_ignore = NEED_NEWER_PYTHON if sys.version_info < (3, 12) else []
@@ -37,6 +37,7 @@ OF_NATIVE_CODE = {f"test_{name}" for name in ("conv_algorithms", "install", "ker
 OF_KERNELS = {
     f"test_{name}" for name in ("declarations", "derivatives", "errors", "libraries", "runtime")
 }
+COMPILING = {"numba", "c", "cvm", "cuda-numba", "cuda-c", "jax", "pytorch"}
 
 pytensor.config.on_opt_error = "raise"
 pytensor.config.on_shape_error = "raise"
@@ -60,9 +61,19 @@ def once_is_enough(item):
         return True
     if item.get_closest_marker("cuda"):
         return of_one_op or item.path.stem in OF_KERNELS or name.startswith("test_one_function")
-    # test_graphs.py takes each Op through both linkers too. Only one Python has PyTorch.
+    # test_linkers.py takes each Op through both linkers too. Only one Python has PyTorch.
     repeats = name == "test_linkers" or "[perform" in item.name
     return of_one_op and repeats and not item.get_closest_marker("pytorch")
+
+
+def is_slow(item):
+    """Beside the marked tests: those with other packages, and repeats under a compiling linker."""
+    chosen = item.callspec.params.values() if hasattr(item, "callspec") else []
+    names = {value.lower() for value in chosen if isinstance(value, str)}
+    # These two take every Op through such a linker.
+    if item.path.stem == "test_linkers" and names & {"numba", "c"}:
+        return False
+    return item.path.parent.name in ("backends", "integration") or bool(names & COMPILING)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
@@ -70,6 +81,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if once_is_enough(item):
             item.add_marker(pytest.mark.once)
+        if is_slow(item):
+            item.add_marker(pytest.mark.slow)
     left_out = [] if config.getoption("--huge") else ["huge"]
     left_out += ["simulator"] if config.getoption("--gpu") else []
     left_out += (

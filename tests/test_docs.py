@@ -42,6 +42,7 @@ def test_the_reference_names_every_function():
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     picture = tmp_path / "glimpses.png"
     # Uncompiled, as compiling would take longer than these few steps.
@@ -54,6 +55,7 @@ def test_the_demo_learns(tmp_path):
     assert matplotlib.image.imread(picture).std() > 0.1
 
 
+@pytest.mark.slow
 def test_the_theano_example_learns():
     flags = "linker=py,optimizer_excluding=fusion,cxx="
     output = python("examples/theano_lenet.py", 8, PYTENSOR_FLAGS=flags)

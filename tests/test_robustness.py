@@ -90,6 +90,7 @@ def in_ifelse(x, w):
 
 
 @pytest.mark.parametrize("nest", [in_scan, in_op_from_graph, in_ifelse])
+@pytest.mark.slow
 def test_a_failure_in_an_inner_graph_releases_its_arrays(nest):
     x, w = pt.tensor3(), pt.vector()
     function = pytensor.function([x, w], nest(2 * x[0], w), mode="NUMBA")

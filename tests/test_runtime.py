@@ -129,6 +129,7 @@ def test_each_instruction_set_has_kernels_of_its_own():
 
 
 @pytest.mark.parametrize("first", ["pass", "import pytensor.link.numba.dispatch"])
+@pytest.mark.slow
 def test_numba_cache_is_used_in_either_import_order(tmp_path, first):
     source = f"""
         import sys, warnings
@@ -202,6 +203,7 @@ def test_threads_that_call_at_once_share_the_cores():
 
 
 @pytest.mark.parametrize("first", ["", "import pytensor.link.jax.dispatch"])
+@pytest.mark.slow
 def test_importing_loads_no_framework_and_works_in_either_order(first):
     output = script(f"""
         import sys

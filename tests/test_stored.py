@@ -47,6 +47,7 @@ def test_training_resumes_from_shared_variables():
     assert len(trainers) >= 2
 
 
+@pytest.mark.slow
 def test_fixtures_give_their_recorded_results():
     stored = set()
     for path in fixtures():
@@ -72,6 +73,7 @@ def test_fixtures_give_their_recorded_results():
     assert {cls.__name__ for cls in op_classes()} <= stored
 
 
+@pytest.mark.slow
 def test_a_function_compiled_for_jax_and_a_vectorised_graph():
     paths = sorted(FOLDER.glob(f"jax*-pytensor{pytensor.__version__}.pkl.gz"))
     assert paths

@@ -1,10 +1,6 @@
 """Importing the package changes nothing for a function that holds none of our Ops."""
 
-import pytest
-
 from tests.support.processes import script
-
-pytestmark = pytest.mark.slow  # Each needs a process of its own.
 
 
 def test_other_functions_are_compiled_by_numba_as_before(tmp_path):

@@ -19,6 +19,7 @@ def number_before(words, log):
 
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda k: k.expression.replace("po::cuda::", ""))
+@pytest.mark.slow
 def test_fits_a_block_without_spilling(kernel, architecture):
     log = _kernels.cubin(kernel, architecture).log
     assert f"sm_{architecture}" in log and "warning" not in log

@@ -22,6 +22,7 @@ def pretend_sanitizer(folder, source):
     return f"{folder}:{os.environ['PATH']}"
 
 
+@pytest.mark.slow
 def test_the_sanitizer_job_reports_each_tool(tmp_path):
     # memcheck runs its command if the pool is off, and racecheck finds a fault.
     path = pretend_sanitizer(
@@ -72,6 +73,7 @@ def test_a_failure_is_in_the_report_before_the_job_ends(tmp_path):
     assert jobs.Job(report, 60).run([*command, "-p", "tests.gpu_check.progress"]) == 7
 
 
+@pytest.mark.slow
 def test_a_job_that_is_cut_keeps_its_output(tmp_path):
     job = jobs.Job(report := tmp_path / "report.md", 1)
     assert not job.conclude("Waiting", job.run(["sh", "-c", "echo so far; exec sleep 60"]))

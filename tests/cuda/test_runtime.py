@@ -101,6 +101,7 @@ def test_a_forked_child_works_only_if_the_parent_had_not_started_cuda(start):
     assert "'spawn'" in late and "'spawn'" in latest
 
 
+@pytest.mark.slow
 def test_a_function_from_numbas_cache_finds_the_gpu(tmp_path):
     source = """
 f = compiled(pytensor.compile.mode.get_mode("NUMBA").including("cuda_ops"))

@@ -73,6 +73,7 @@ def run_with_fault(old, new, check):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_planted_fault(name):
     *fault, complaint = FAULTS[name]
     with pytest.raises(AssertionError, match=f"(?s){complaint}"):
@@ -115,6 +116,7 @@ EVERY_KERNEL = (
 
 
 @pytest.mark.parametrize("check", SUBSETS)
+@pytest.mark.slow
 def test_every_kernel_passes(check):
     tests = ["tests/ops", "tests/cuda/test_kernels.py", "tests/cuda/mode"]
     options = ["-qs", "-p", "no:cacheprovider", "-m", "cuda"]

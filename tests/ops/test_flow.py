@@ -115,6 +115,7 @@ def test_the_plain_graph_agrees(rng, iterations):
 
 @pytest.mark.usefixtures("plain_inner_graphs")
 @pytest.mark.once
+@pytest.mark.slow
 def test_derivatives_of_several_iterations(rng):
     values, directions = rng.standard_normal((2, 2, 3, 4))
     inputs, tangents = symbols(values), symbols(values)

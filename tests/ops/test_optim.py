@@ -203,6 +203,7 @@ def test_a_wrong_gradient_changes_nothing(linker):
     assert all(new != old for new, old in zip(bits(updates), before, strict=True))
 
 
+@pytest.mark.slow
 def test_many_parameters_are_compiled_in_parts():
     def run(mode):
         params = [pytensor.shared(np.full((2,) * (i % 2), i + 1.0)) for i in range(12)]

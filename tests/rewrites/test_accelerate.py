@@ -174,6 +174,7 @@ def test_integers_are_left_alone_and_mixed_types_promote(device, rng):
 
 
 @pytest.mark.parametrize("taps", [None, 5])
+@pytest.mark.slow
 def test_numba_inlines_short_signals_and_agrees_on_either_side_of_that(rng, taps):
     a, b, full = pt.vector(), pt.vector(shape=(taps,)), pt.scalar(dtype="bool")
     function = pytensor.function([a, b, full], Convolve1d()(a, b, full), mode="NUMBA")

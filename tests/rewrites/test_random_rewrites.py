@@ -93,6 +93,7 @@ def failure(generator, seed, mode):
 
 
 @pytest.mark.parametrize("generator", GENERATORS, ids=lambda generator: generator.__name__)
+@pytest.mark.slow
 def test_values_and_gradients(generator, reasons):
     seeds, not_ours = range(settings().max_examples // 10), []
     for seed in seeds:

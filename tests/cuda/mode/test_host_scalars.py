@@ -30,6 +30,7 @@ def test_known_answers():
         ("int64", [0, 1, -1, 5, 2**62, -(2**63)]),
     ],
 )
+@pytest.mark.slow
 def test_scalars_give_what_arrays_do(dtype, values):
     unary = UNARY.split() if dtype == "float32" else ["abs", "invert", "neg", "sign", "sqr"]
 

@@ -46,6 +46,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("seed", range(settings().max_examples // 16))
+@pytest.mark.slow
 def test_random_graph(seed):
     rng = np.random.default_rng(seed)
     values = [rng.standard_normal(rng.integers(1, 9, 2)) for _ in range(2)]

@@ -94,6 +94,7 @@ def test_numpy_outputs_are_the_callers_own():
 
 
 @pytest.mark.parametrize("make", [po.shared, pytensor.shared])
+@pytest.mark.slow
 def test_cuda_numba_and_c_functions_update_one_variable_in_turn(make):
     w = make(X)
     expected, modes = X.copy(), [STRICT, "NUMBA", "CVM", "C", QUICK]
