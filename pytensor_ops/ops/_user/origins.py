@@ -1,6 +1,7 @@
 """Where a user's texts are in their own files, so that an error can point there."""
 
 import linecache
+import os
 import re
 from collections.abc import Mapping
 from types import FrameType
@@ -13,6 +14,8 @@ Origin = tuple[str, int]
 def find_origin(frame: FrameType, attribute: str, text: str) -> Origin | None:
     """Of a class's attribute, given the frame that is running the class statement."""
     file = frame.f_code.co_filename
+    if not os.path.exists(file):  # A notebook's cell has a made-up name, which would not help.
+        return None
     lines = linecache.getlines(file, frame.f_globals)
     offset, first = next(
         ((i, s.strip()) for i, s in enumerate(text.split("\n")) if s.strip()), (0, "")
