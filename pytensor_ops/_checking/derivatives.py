@@ -1,5 +1,6 @@
 """Compares derivatives with finite differences, in float64."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ def gradients_of(inputs: Sequence[Any], known: dict[Any, Any]) -> list[Any]:
     try:
         return list(pytensor.grad(None, floats, known_grads=known, disconnected_inputs="ignore"))
     except (NullTypeGradError, NotImplementedError) as error:
-        reason = str(error).rpartition("implemented. ")[2].strip()
+        # PyTensor's text starts by calling a missing gradient a NaN.
+        reason = re.split(r"implemented\. |is Null because ", str(error))[-1].strip()
         raise Skipped(f"a gradient is not implemented ({reason})") from None
 
 
