@@ -7,6 +7,7 @@ from dataclasses import replace
 from measure import peak, peak_rise, reset_peak
 from networks import CONTENDERS, NETWORKS
 from our_pass import make_inputs, make_upstream, ours
+from own_op import first_result_seconds  # noqa: F401
 from workloads import STANDARD
 
 import pytensor_ops as po

@@ -11,6 +11,7 @@ import jax
 import networks
 import numpy as np
 import operations
+import own_op
 import products
 import properties
 import torch
@@ -25,7 +26,7 @@ import pytensor_ops as po
 TARGETS = {"convolution": (2, 1), "max pool": (1.5, 1), "LRN": (15, 8), "cropper": (3, 1.5)}
 
 TARGETS_64 = {"convolution": (3, 1)}
-PARTS = ["standard", "other", "operations", "products", "steps", "busy", "properties"]
+PARTS = ["standard", "other", "operations", "products", "steps", "busy", "properties", "own-op"]
 
 
 def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits: Limits) -> float:
@@ -107,6 +108,8 @@ def main() -> None:
         busy_cores.report()
     if "properties" in only:
         properties.report()
+    if "own-op" in only:
+        own_op.report()
 
 
 if __name__ == "__main__":
