@@ -13,10 +13,10 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor_ops._shared import Storage
 from pytensor_ops.cuda import _arrays, _device, _driver, _foreign
 from pytensor_ops.cuda._arrays import DeviceArray
-from pytensor_ops.cuda._host_steps import downloader, is_array
 from pytensor_ops.cuda._lower import Place
-from pytensor_ops.cuda._planner import Planner
 from pytensor_ops.cuda._status import Status
+from pytensor_ops.program._host_steps import downloader, is_array
+from pytensor_ops.program._planner import Planner
 
 
 def _place(variable: Variable, cell: list[Any]) -> Place:

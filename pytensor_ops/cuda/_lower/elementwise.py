@@ -15,8 +15,8 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor_ops import _compat
 from pytensor_ops.cuda._arrays import empty
 from pytensor_ops.cuda._generated import Shape, mapping
-from pytensor_ops.cuda._lower._base import Context, Place, Step, dtype_of, lower
 from pytensor_ops.cuda._lower._scalar import statements
+from pytensor_ops.program._steps import Context, Place, Step, dtype_of, lower
 
 # These fit a kernel's arguments with up to 24 axes.
 _OPERANDS_AT_ONCE = 16

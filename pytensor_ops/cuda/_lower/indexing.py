@@ -13,8 +13,8 @@ from pytensor_ops import _compat
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray, empty, subarray, transpose, view
 from pytensor_ops.cuda._generated import Shape, c_type, mapping
-from pytensor_ops.cuda._lower._base import Context, Step, dtype_of, lower
 from pytensor_ops.cuda._status import Status
+from pytensor_ops.program._steps import Context, Step, dtype_of, lower
 
 _INT = np.dtype("int64")
 # The runs that a pass of the sort merges. The first pass's are single elements, and need no search.

@@ -13,10 +13,10 @@ from pytensor_ops._native import call
 from pytensor_ops._native.library import core
 from pytensor_ops.cuda._arrays import DeviceArray, empty, is_dense, subarray
 from pytensor_ops.cuda._generated import Shape, mapping
-from pytensor_ops.cuda._lower._base import Context, Step, lower
 from pytensor_ops.cuda._lower.convolution import with_cudnn
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Index, Integers
+from pytensor_ops.program._steps import Context, Step, lower
 
 # A function sees few shapes. This many validated calls are kept for each node.
 _REMEMBERED = 16

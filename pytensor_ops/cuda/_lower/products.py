@@ -14,7 +14,7 @@ from pytensor_ops.cuda import _arrays, _cublas, _device
 from pytensor_ops.cuda._arrays import DeviceArray, empty, reshape, transpose, upload
 from pytensor_ops.cuda._generated import GeneratedKernel, c_type
 from pytensor_ops.cuda._libraries import Choice, Failure, self_check
-from pytensor_ops.cuda._lower._base import Context, Step, dtype_of, lower
+from pytensor_ops.program._steps import Context, Step, dtype_of, lower
 
 _TILE = 64  # kProductTile
 

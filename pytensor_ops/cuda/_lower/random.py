@@ -9,8 +9,8 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pytensor_ops.cuda._arrays import empty
 from pytensor_ops.cuda._generated import broadcast_strides, mapping
-from pytensor_ops.cuda._lower._base import Context, Place, Step, lower
 from pytensor_ops.cuda._lower.elementwise import operand_names
+from pytensor_ops.program._steps import Context, Place, Step, lower
 
 # By class name: the value, and what the parameters {0} and {1} must satisfy, in C++ and in words.
 _DRAWS = {

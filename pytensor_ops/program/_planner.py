@@ -7,11 +7,11 @@ from typing import Any
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 
-from pytensor_ops.cuda import _host_steps
 from pytensor_ops.cuda._lower import Context, Place, Step, lower
-from pytensor_ops.cuda._program import Instruction, Program
-from pytensor_ops.cuda._schedule import Overwrites, schedule
 from pytensor_ops.cuda._status import Status
+from pytensor_ops.program import _host_steps
+from pytensor_ops.program._program import Instruction, Program
+from pytensor_ops.program._schedule import Overwrites, schedule
 
 
 class _Slots:

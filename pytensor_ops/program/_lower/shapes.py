@@ -17,7 +17,7 @@ from pytensor_ops import _compat
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray, assign, empty, subarray
 from pytensor_ops.cuda._generated import mapping
-from pytensor_ops.cuda._lower._base import Context, Step, dtype_of, integers, lower
+from pytensor_ops.program._steps import Context, Step, dtype_of, integers, lower
 
 
 def _after_first(node: Apply) -> range:

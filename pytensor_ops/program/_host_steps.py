@@ -19,10 +19,11 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_ops import _compat
-from pytensor_ops.cuda import _arrays, _host_scalars
+from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._lower import Place, Step
 from pytensor_ops.cuda._status import Status
+from pytensor_ops.program import _host_scalars
 
 # A constant with more elements is data, and what is computed from it belongs on the device.
 _MOST_ELEMENTS = 64

@@ -13,8 +13,8 @@ from pytensor.tensor.math import Dot
 from pytensor_ops import _compat
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray, assign, empty, subarray
-from pytensor_ops.cuda._lower._base import Context, Place, Step, dtype_of, lower
 from pytensor_ops.cuda._lower.products import product_step
+from pytensor_ops.program._steps import Context, Place, Step, dtype_of, lower
 
 
 def on_device(value: Any) -> DeviceArray:

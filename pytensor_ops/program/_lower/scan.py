@@ -8,9 +8,9 @@ from pytensor.scan.op import Scan
 
 from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray, assign, empty, subarray
-from pytensor_ops.cuda._lower._base import Context, Place, Step, dtype_of, lower
-from pytensor_ops.cuda._lower.control import on_device, passed_in
-from pytensor_ops.cuda._lower.shapes import concatenate
+from pytensor_ops.program._lower.control import on_device, passed_in
+from pytensor_ops.program._lower.shapes import concatenate
+from pytensor_ops.program._steps import Context, Place, Step, dtype_of, lower
 
 
 def _store(buffer: DeviceArray, row: int, value: Any) -> None:
