@@ -41,7 +41,7 @@ def seconds(run: Pass, setup: Setup) -> float:
     """Both sides work on the legacy default stream, where the events are recorded."""
     start, end = _device.gpu().driver.Event(), _device.gpu().driver.Event()
     flush = _arrays.empty((1 if setup.rehearsal else FLUSH_BYTES // 8,), np.dtype("int64"))
-    _arrays.assign(flush, _arrays.send(np.zeros((), "int64")))
+    flush.assign(_arrays.send(np.zeros((), "int64")))
     if setup.device == "cuda":
         import torch
 

@@ -13,10 +13,12 @@ from pytensor.tensor.type import DenseTensorType
 from pytensor_ops._shared import Storage
 from pytensor_ops.cuda import _arrays, _device, _driver, _foreign
 from pytensor_ops.cuda._arrays import DeviceArray
-from pytensor_ops.cuda._lower import Place
-from pytensor_ops.cuda._status import Status
+from pytensor_ops.cuda._lower import CudaDevice
+from pytensor_ops.program._arrays import astype, copy, dense
+from pytensor_ops.program._graph import Graph
 from pytensor_ops.program._host_steps import downloader, is_array
 from pytensor_ops.program._planner import Planner
+from pytensor_ops.program._steps import Place
 
 
 def _place(variable: Variable, cell: list[Any]) -> Place:
@@ -37,19 +39,20 @@ class Call:
         self.updates: dict[int, int] = dict(fgraph.update_mapping or {})
         self.updated = set(self.updates.values())
         self.places = list(map(_place, fgraph.inputs, cells))
-        self.status = Status()
+        device = CudaDevice(linker)
+        self.status = device.status
         self.scalars: list[Any] = [None] * len(cells)
-        self.downloads = [downloader(variable, self.status) for variable in fgraph.outputs]
+        self.downloads = [downloader(variable, device) for variable in fgraph.outputs]
         # A user's own array must not be written to, and nor may a scalar that is remembered.
         overwritten = {
             fgraph.outputs[output]: fgraph.inputs[i]
             for output, i in self.updates.items()
             if isinstance(fgraph.inputs[i], SharedVariable) and self.places[i] is not Place.HOST
         }
-        planner = Planner(linker, self.status)
-        self.program = planner.plan(fgraph, self.places, overwritten)
-        if planner.on_host:
-            names = "; ".join(dict.fromkeys(planner.on_host))
+        planner = Planner(device)
+        self.program = planner.plan(Graph(fgraph.inputs, fgraph.outputs, overwritten), self.places)
+        if planner.performed:
+            names = "; ".join(dict.fromkeys(planner.performed))
             if linker.strict:
                 raise NotImplementedError(f"the strict CUDA mode has no kernel for: {names}")
             message = f"the CUDA mode runs these Ops on the host, which costs transfers: {names}"
@@ -71,10 +74,10 @@ class Call:
         if not is_array(self.fgraph.inputs[i]):
             return value
         if isinstance(value, DeviceArray) and value.gpu is gpu:
-            value = _arrays.astype(value, np.dtype(kind.dtype))
+            value = astype(value, np.dtype(kind.dtype))
         elif _foreign.is_on_device(value):
             borrowed.append(value)
-            value = _arrays.astype(_foreign.borrow(value), np.dtype(kind.dtype))
+            value = astype(_foreign.borrow(value), np.dtype(kind.dtype))
         else:
             value = np.asarray(value)
         # Only `trust_input` lets these through, and a kernel would read out of bounds.
@@ -107,7 +110,7 @@ class Call:
                 values[k] = value.get()
             elif k not in self.updates or value is not inputs[self.updates[k]]:
                 shared = id(value.memory) in taken or isinstance(value.memory, _arrays.Kept)
-                values[k] = _arrays.copy(value) if shared else _arrays.dense(value)
+                values[k] = copy(value) if shared else dense(value)
                 taken.add(id(values[k].memory))
         return values
 

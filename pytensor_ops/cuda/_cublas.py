@@ -3,9 +3,9 @@
 from ctypes import POINTER, byref, c_double, c_float, c_int, c_int64, c_longlong, c_void_p
 from typing import Any
 
-from pytensor_ops.cuda import _arrays
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._libraries import Library
+from pytensor_ops.program._arrays import copy
 
 _BY_SIZE: dict[int, tuple[str, Any]] = {4: ("S", c_float), 8: ("D", c_double)}
 # Each returns a status. tests/cuda/test_declarations.py checks them against cublas_api.h.
@@ -44,7 +44,7 @@ def _operand(x: DeviceArray) -> tuple[DeviceArray, int, list[int]]:
         leading = between // item if lines > 1 else length
         if (along == item or length == 1) and leading >= length and (apart >= 0 or batches == 1):
             return x, CONSTANTS[name], [x.pointer, leading, apart // item]
-    return _operand(_arrays.copy(x))
+    return _operand(copy(x))
 
 
 def multiply(a: DeviceArray, b: DeviceArray, result: DeviceArray) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from pytensor.tensor import TensorType
 
-from pytensor_ops.cuda import _arrays, _device, _driver
+from pytensor_ops.cuda import _device, _driver
 from pytensor_ops.cuda._arrays import DeviceArray
+from pytensor_ops.program._arrays import dense_strides
 
 _LEGACY_STREAM = 1
 
@@ -46,7 +47,7 @@ def borrow(value: Any) -> DeviceArray:
     gpu, interface = _device.current(), value.__cuda_array_interface__
     dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
     pointer = int(interface["data"][0] or 0)
-    strides = tuple(map(int, interface.get("strides") or _arrays.dense_strides(shape, dtype)))
+    strides = tuple(map(int, interface.get("strides") or dense_strides(shape, dtype)))
     if interface.get("mask") is not None or not dtype.isnative:
         raise TypeError("an array on the GPU must have no mask, and the machine's byte order")
     if 0 not in shape:

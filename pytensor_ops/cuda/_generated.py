@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from pytensor_ops.cuda import _device, _driver, _kernels
+from pytensor_ops.program._arrays import Shape, broadcast_strides
 
-Shape = tuple[int, ...]
 # As in device/kernel.h, host/session.cpp and host/launch.h.
 THREADS, _BLOCKS_PER_MULTIPROCESSOR, ENOUGH_BLOCKS = 256, 32, 1024
 # Most arrays collapse to this many axes, and so share one kernel.
@@ -104,14 +104,6 @@ def pack_walk(axes: list[tuple[int, Shape]], arrays: int, room: int) -> bytes:
         multiplier = (((1 << shift) - size) << 64) // size + 1 if size else 0
         packed += struct.pack(f"qQq{arrays}q", size, multiplier, shift, *strides)
     return packed.ljust(8 + room * 8 * (3 + arrays), b"\0")
-
-
-def broadcast_strides(shape: Shape, own: Shape, strides: Shape) -> Shape:
-    tail = shape[len(shape) - len(own) :]
-    if len(own) > len(shape) or any(n not in (1, m) for n, m in zip(own, tail, strict=True)):
-        raise ValueError(f"could not broadcast an array of shape {own} into shape {shape}")
-    kept = (0 if size == 1 else stride for size, stride in zip(own, strides, strict=True))
-    return (0,) * (len(shape) - len(own)) + tuple(kept)
 
 
 @lru_cache(4096)

@@ -1,62 +1,39 @@
 """The "CUDA" mode and its linker."""
 
-from copy import copy
 from typing import Any
 
 from pytensor.compile import mode as modes
-from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.link.basic import Container, PerformLinker
-from pytensor.link.utils import map_storage
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_ops import _compat
 from pytensor_ops.cuda._foreign import AlsoOnDevice
 from pytensor_ops.cuda._libraries import Choice
 from pytensor_ops.ops._arguments import Arguments
+from pytensor_ops.program._linker import ProgramLinker
 
 
-class CudaLinker(PerformLinker):
+class CudaLinker(ProgramLinker):
     po_name = "cuda"
     required_rewrites = ("minimum_compile", "cuda_ops")
     # No step writes to its inputs, apart from our optimisers, which the program sees to itself.
     incompatible_rewrites = ("cxx_only", "BlasOpt", "inplace", "local_careduce_fusion")
 
-    strict = False
     device_outputs = False
     cudnn: Choice = "auto"
     cublas: Choice = "auto"
     device = 0
 
-    def accept(self, fgraph: FunctionGraph, no_recycling: Any = None, profile: Any = None) -> Any:
-        linker = copy(self)
-        linker.fgraph = fgraph
-        return linker
-
-    def inner_graph(self, op: Any) -> FunctionGraph:
-        fgraph = _compat.mutable_inner_graph(op)
-        if not _compat.MODE_REACHES_INNER_GRAPHS:  # po_accelerate has been inside already.
-            _DEFAULT.excluding("po_accelerate", "symbolic_op_recognition").optimizer.rewrite(fgraph)
-        return fgraph
-
-    def make_all(
-        self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
-    ) -> Any:
+    def make_call(self, cells: list[list[Any]], storage_map: Any) -> Any:
         from pytensor_ops.cuda._call import Call  # Only now, to keep importing the package quick.
 
-        fgraph, order = self.fgraph, self.fgraph.toposort()
-        inputs, outputs, cells = map_storage(
-            fgraph, order, input_storage, output_storage, storage_map
-        )
-        call = Call(self, inputs, cells)
-        containers = list(map(Container, fgraph.inputs, inputs))
-        for container in containers:
+        return Call(self, cells, storage_map)
+
+    def make_all(self, *args: Any, **kwargs: Any) -> Any:
+        call, inputs, *rest = super().make_all(*args, **kwargs)
+        for container in inputs:
             if isinstance(container.type, DenseTensorType):
                 container.type = AlsoOnDevice(container.type)
-        results = [
-            Container(*pair, readonly=True) for pair in zip(fgraph.outputs, outputs, strict=True)
-        ]
-        return call, containers, results, [call], order[:1]
+        return call, inputs, *rest
 
 
 def mode(
@@ -107,9 +84,8 @@ def mode(
         cublas,
         args.integer("device", device, least=0),
     )
-    return modes.Mode(linker, RewriteDatabaseQuery(include=["fast_run"]))
+    return linker.mode()
 
 
-_DEFAULT = mode()
-modes.register_mode("CUDA", _DEFAULT)
+modes.register_mode("CUDA", mode())
 _compat.rewrite_inner_graphs_as_for_jax(CudaLinker)

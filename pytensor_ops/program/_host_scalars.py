@@ -20,7 +20,7 @@ Function = Callable[..., list[np.ndarray]]
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    """NumPy refuses an integer's negative power. As in graph/scalar.cuh, it is 0 unless 1 or -1."""
+    """NumPy refuses an integer's negative power. As in the kernels, it is 0 unless 1 or -1."""
     if np.result_type(base, exponent).kind not in "iu":
         return np.power(base, exponent)
     whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))

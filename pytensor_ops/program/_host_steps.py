@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.scalar import ScalarOp, ScalarType
 from pytensor.scan.op import Scan
@@ -19,11 +18,10 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.type import DenseTensorType
 
 from pytensor_ops import _compat
-from pytensor_ops.cuda import _arrays
-from pytensor_ops.cuda._arrays import DeviceArray
-from pytensor_ops.cuda._lower import Place, Step
-from pytensor_ops.cuda._status import Status
 from pytensor_ops.program import _host_scalars
+from pytensor_ops.program._arrays import Array
+from pytensor_ops.program._graph import Graph, Node
+from pytensor_ops.program._steps import Device, Place, Step
 
 # A constant with more elements is data, and what is computed from it belongs on the device.
 _MOST_ELEMENTS = 64
@@ -47,16 +45,16 @@ def _is_small(variable: Variable) -> bool:
     return variable.type.ndim == 1 and "int" in variable.type.dtype
 
 
-def _counts_steps(fgraph: FunctionGraph, variable: Variable) -> bool:
+def _counts_steps(graph: Graph, variable: Variable) -> bool:
     """Whether it is only a scan's sequence, whose elements may then index without waiting."""
-    return all(
+    return variable not in graph.outputs and all(
         isinstance(node.op, Scan | Shape | Shape_i)
-        or (isinstance(node.op, subtensor.Subtensor) and _counts_steps(fgraph, node.outputs[0]))
-        for node, _ in fgraph.clients[variable]
+        or (isinstance(node.op, subtensor.Subtensor) and _counts_steps(graph, node.outputs[0]))
+        for node in graph.users[variable]
     )
 
 
-def _performer(node: Apply) -> Callable[..., list[Any]]:
+def performer(node: Apply) -> Callable[..., list[Any]]:
     if _host_scalars.suits(node.op):
         return _host_scalars.evaluator(node)
     cells: dict[Variable, list[Any]] = {v: [None] for v in (*node.inputs, *node.outputs)}
@@ -101,42 +99,37 @@ def _sizes(sizes: int | tuple[int, ...]) -> list[np.ndarray]:
     return [np.array(sizes, "int64")]
 
 
-def arithmetic(fgraph: FunctionGraph, node: Apply, places: dict[Variable, Place]) -> Step | None:
-    """The step for a node that works on shapes, and scalars that the host has anyway."""
+def is_arithmetic(graph: Graph, node: Node, places: dict[Variable, Place]) -> bool:
+    """Whether a node works on shapes, and on scalars that the host has anyway."""
+    if isinstance(node.op, Shape | Shape_i):
+        return True
+    if not all(isinstance(v, Constant) or places.get(v) is Place.HOST for v in node.inputs):
+        return False
+    if isinstance(node.op, basic.ARange):
+        return _counts_steps(graph, node.outputs[0])
+    return isinstance(node.op, _ARITHMETIC) and all(map(_is_small, node.outputs))
+
+
+def arithmetic(node: Any) -> Step:
     op, hosts = node.op, [Place.HOST] * len(node.outputs)
     if isinstance(op, Shape):
         return Step(lambda x: _sizes(x.shape), as_they_are=[0], gives=hosts)
     if isinstance(op, Shape_i):
         return Step(lambda x: _sizes(x.shape[op.i]), as_they_are=[0], gives=hosts)
-    if any(places[v] is not Place.HOST for v in node.inputs):
-        return None
-    small = isinstance(op, _ARITHMETIC) and all(map(_is_small, node.outputs))
-    if small or (isinstance(op, basic.ARange) and _counts_steps(fgraph, node.outputs[0])):
-        return Step(_remembering(_performer(node)), from_host=range(len(node.inputs)), gives=hosts)
-    return None
+    return Step(_remembering(performer(node)), from_host=range(len(node.inputs)), gives=hosts)
 
 
-def fallback(node: Apply) -> Step:
-    outputs = [Place.EITHER] * len(node.outputs)
-    return Step(_performer(node), from_host=range(len(node.inputs)), gives=outputs)
-
-
-def uploader(place: Place) -> Callable[..., Sequence[Any]]:
-    def keep(x: Any) -> list[Any]:
-        array = _arrays.send(np.asarray(x))
-        array.memory = _arrays.Kept(array.memory)
-        return [array]
-
+def uploader(place: Place, device: Device) -> Callable[..., Sequence[Any]]:
     if place is Place.HOST:
-        return _remembering(keep)
-    return lambda x: [x if isinstance(x, DeviceArray) else _arrays.upload(np.asarray(x))]
+        return _remembering(lambda x: [device.arrays.from_host(np.asarray(x), kept=True)])
+    return lambda x: [device.on_device(x)]
 
 
-def downloader(variable: Variable, status: Status) -> Callable[..., Sequence[Any]]:
+def downloader(variable: Variable, device: Device) -> Callable[..., Sequence[Any]]:
     def run(x: Any) -> list[Any]:
-        if not isinstance(x, DeviceArray):
+        if not isinstance(x, Array):
             return [x]
-        status.settle()
+        device.settle()
         return [x.get()[()] if isinstance(variable.type, ScalarType) else x.get()]
 
     return run

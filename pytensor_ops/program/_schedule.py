@@ -3,45 +3,41 @@
 from collections.abc import Sequence
 from functools import partial
 
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.fg import FunctionGraph, Output
+from pytensor.graph.basic import Variable
 
 from pytensor_ops.ops._base import is_update
+from pytensor_ops.program._graph import Graph, Node
 
 
-def _is_final_update(fgraph: FunctionGraph, node: Apply) -> bool:
+def _is_final_update(graph: Graph, node: Node) -> bool:
     """Whether it is an update, such as an optimiser's, whose results nothing else computes with."""
-    users = (user for output in node.outputs for user, _ in fgraph.clients[output])
-    return is_update(node) and all(isinstance(user.op, Output) for user in users)
+    return is_update(node) and not any(graph.users[output] for output in node.outputs)
 
 
-def schedule(fgraph: FunctionGraph) -> list[Apply]:
+def schedule(graph: Graph) -> list[Node]:
     """Steps that may work in place come last, once all else has read the old values or failed."""
-    return sorted(fgraph.toposort(), key=partial(_is_final_update, fgraph))
+    return sorted(graph.nodes, key=partial(_is_final_update, graph))
 
 
 class Overwrites:
-    """Follows views of the graph's inputs, to tell when an update may write over one.
+    """Follows views of the graph's inputs, to tell when an update may write over one."""
 
-    `updates` maps each output that replaces an input to that input.
-    """
-
-    def __init__(self, fgraph: FunctionGraph, updates: dict[Variable, Variable]) -> None:
-        self._fgraph, self._updates = fgraph, updates
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._updates = graph, graph.updates
         # For each variable, the inputs whose memory it may share.
-        self._views: dict[Variable, set[Variable]] = {v: {v} for v in fgraph.inputs}
+        self._views: dict[Variable, set[Variable]] = {v: {v} for v in graph.inputs}
 
-    def note_view(self, node: Apply) -> None:
+    def note_view(self, node: Node) -> None:
         """The node's outputs may share memory with its inputs."""
         shared = set().union(*(self._views.get(v, ()) for v in node.inputs))
         self._views.update(dict.fromkeys(node.outputs, shared))
 
-    def allowed(self, order: Sequence[Apply], position: int) -> list[tuple[int, int]]:
+    def allowed(self, order: Sequence[Node], position: int) -> list[tuple[int, int]]:
         """The (output, input) pairs of the node at `position` that may be one array."""
         node = order[position]
-        if not self._updates or not _is_final_update(self._fgraph, node):
+        if not self._updates or not _is_final_update(self._graph, node):
             return []
-        later = [*self._fgraph.outputs, *(v for n in order[position + 1 :] for v in n.inputs)]
+        later = [*self._graph.outputs, *(v for n in order[position + 1 :] for v in n.inputs)]
         pairs = []
         for i, j in node.op.may_overwrite(node):
             old, readers = node.inputs[j], [*later, *node.inputs[:j], *node.inputs[j + 1 :]]

@@ -1,4 +1,4 @@
-"""What turns a node into a step of a program."""
+"""What turns a node into a step of a program, and what that needs of a device."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -7,14 +7,18 @@ from functools import singledispatch
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.op import Op
+from pytensor.graph.basic import Variable
 
-from pytensor_ops.cuda._status import Status
+from pytensor_ops.program._arrays import Array, Shape
+from pytensor_ops.program._graph import Graph, Node
+
+KERNEL_TYPES = {"bool", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
 
 
 class Place(Enum):
-    # A small value that the host computes, such as a shape. It is never written to, so the same
+    # A small value that Python computes, such as a shape. It is never written to, so the same
     # object means the same value.
     HOST = "host"
     DEVICE = "device"
@@ -33,19 +37,67 @@ class Step:
     may_view: bool = False  # Whether an output may share an input's memory.
 
 
+class Device:
+    """Where one function's kernels run."""
+
+    arrays: type[Array]
+
+    def __init__(self, linker: Any) -> None:
+        self.linker = linker  # It has the mode's settings.
+
+    def order(self, graph: Graph, places: dict[Variable, Place]) -> list[Node]:
+        """The nodes to make steps of, given the inputs' places. Some may be joined in groups."""
+        raise NotImplementedError
+
+    def lower(self, node: Any, context: "Context") -> Step:
+        """Raises NotImplementedError, with any reason, for a node that has no kernel."""
+        raise NotImplementedError
+
+    def fallback(self, node: Any) -> Step:
+        """The step that runs a node's `perform`."""
+        raise NotImplementedError
+
+    def require(self, condition: Any, fail: Callable[[], Any]) -> None:
+        """Calls `fail` if a scalar on the device is false, now or at the next `settle`."""
+        raise NotImplementedError
+
+    def require_kernels(self, variables: Sequence[Variable]) -> None:
+        """Raises NotImplementedError unless kernels can compute with these variables' types."""
+        for variable in variables:
+            if variable.type.dtype not in KERNEL_TYPES:
+                raise NotImplementedError(f"there are no {variable.type.dtype} kernels")
+
+    def keys(self, x: Any, indices: dict[int, Any], shape: Shape) -> Any:
+        """The offset in bytes of each element that the indices choose on their axes of x."""
+        raise NotImplementedError
+
+    def gather(self, result: Any, rest: Any, keys: Any) -> None:
+        """result[k, r] = rest[r], shifted by keys[k]. Both k and r may be several axes."""
+        raise NotImplementedError
+
+    def scatter(self, rest: Any, keys: Any, y: Any, how: str) -> None:
+        """The reverse, which may "set", "add", or "add once" where a key is repeated."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Raises any error that a kernel has found."""
+
+    def on_device(self, value: Any) -> Any:
+        return value if isinstance(value, Array) else self.arrays.from_host(np.asarray(value))
+
+
 @dataclass
 class Context:
     """A node's surroundings."""
 
-    settings: Any  # The linker.
-    status: Status
+    device: Any
     places: dict[Variable, Place]
     # (graph, its inputs' places) -> a program.
-    compile: Callable[[Any, Sequence[Place]], Any]
+    compile: Callable[[Graph, Sequence[Place]], Any]
     # The outputs that may take their inputs' memory.
     in_place: Collection[tuple[int, int]] = ()
 
-    def scalars(self, node: Apply) -> list[int]:
+    def scalars(self, node: Node) -> list[int]:
         """The inputs that a kernel can take by value."""
         return [
             i
@@ -53,11 +105,20 @@ class Context:
             if self.places[v] is Place.HOST and all(getattr(v.type, "broadcastable", ()))
         ]
 
+    def inner_graph(self, op: Any) -> Graph:
+        fgraph = self.device.linker.inner_graph(op)
+        return Graph(fgraph.inputs, fgraph.outputs)
+
 
 @singledispatch
-def lower(op: Op, node: Apply, context: Context) -> Step:
-    """Raises NotImplementedError, with any reason, for what has to run on the host."""
+def lower(op: Any, node: Any, context: Context) -> Step:
+    """The steps that every device shares. A device's own `lower` ends up here."""
     raise NotImplementedError
+
+
+def lowering_for_a_device() -> Any:
+    """A function like `lower`, on which one device registers its own steps."""
+    return singledispatch(lambda op, node, context: lower(op, node, context))
 
 
 def dtype_of(variable: Variable) -> np.dtype:

@@ -9,11 +9,12 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 
 from pytensor_ops.cuda import _arrays, _cudnn, _device
-from pytensor_ops.cuda._arrays import DeviceArray, empty, transpose
+from pytensor_ops.cuda._arrays import DeviceArray, empty
 from pytensor_ops.cuda._generated import Map, Shape, mapping
 from pytensor_ops.cuda._libraries import Choice, Failure, LibraryError, self_check
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Convolution
+from pytensor_ops.program._arrays import copy, dense, transpose
 
 # cuDNN's kernels may load vectors.
 _ALIGNMENT = 16
@@ -78,7 +79,7 @@ class _Layer:
         result = empty(tuple(shape[d] for d in self.turn) if turned else shape, a.dtype)
         if conv.channels_last and conv.roles[1] == "w":
             b = transpose(b, self.turn)
-        a, b = (_arrays.copy(x) if x.pointer % _ALIGNMENT else _arrays.dense(x) for x in (a, b))
+        a, b = (copy(x) if x.pointer % _ALIGNMENT else dense(x) for x in (a, b))
         plan(*((b, a) if self.direction is _cudnn.DATA else (a, b)), result)
         if conv.has_bias:
             bias = rest[0] if conv.channels_last else transpose(rest[0], [0, *"x" * self.rank])

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
-from pytensor.graph.fg import FunctionGraph
-from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Composite, ScalarOp
 from pytensor.tensor.elemwise import Elemwise
 
 from pytensor_ops import _compat
 from pytensor_ops.cuda._arrays import empty
 from pytensor_ops.cuda._generated import Shape, mapping
+from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower._scalar import statements
-from pytensor_ops.program._steps import Context, Place, Step, dtype_of, lower
+from pytensor_ops.program._graph import Graph
+from pytensor_ops.program._steps import Context, Step, dtype_of
 
 # These fit a kernel's arguments with up to 24 axes.
 _OPERANDS_AT_ONCE = 16
@@ -48,7 +48,7 @@ def _in_parts(node: Apply, context: Context) -> Step:
         return [made[v] for v in op.fgraph.outputs]
 
     inputs = [variable.type() for variable in node.inputs]
-    graph = FunctionGraph(inputs, apply(node.op.scalar_op, inputs), clone=False)
+    graph = Graph(inputs, apply(node.op.scalar_op, inputs))
     program = context.compile(graph, [context.places[variable] for variable in node.inputs])
     return Step(program, as_they_are=range(len(inputs)), gives=program.gives, may_view=True)
 
@@ -89,23 +89,3 @@ def _elementwise(op: Any, node: Apply, context: Context) -> Step:
         return outputs
 
     return Step(run, from_host=scalars)
-
-
-@lower.register
-def _assertion(op: CheckAndRaise, node: Apply, context: Context) -> Step:
-    def fail() -> None:
-        raise op.exc_type(op.msg)
-
-    def run(x: Any, *conditions: Any) -> list[Any]:
-        for condition in conditions:
-            if hasattr(condition, "pointer"):
-                code = "if (!a0) report(v0, v1);"
-                check = mapping("Assert", (condition.dtype.name,), ("int64",) * 2, code)
-                check((), [condition], context.status.expect(fail))
-            elif not condition:
-                fail()
-        return [x]
-
-    # A shape that passes through stays on the host.
-    place: Place = context.places[node.inputs[0]]
-    return Step(run, as_they_are=range(len(node.inputs)), gives=[place], may_view=True)

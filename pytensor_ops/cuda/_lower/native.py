@@ -11,12 +11,14 @@ from pytensor.graph.basic import Apply
 
 from pytensor_ops._native import call
 from pytensor_ops._native.library import core
-from pytensor_ops.cuda._arrays import DeviceArray, empty, is_dense, subarray
+from pytensor_ops.cuda._arrays import DeviceArray, empty
 from pytensor_ops.cuda._generated import Shape, mapping
+from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower.convolution import with_cudnn
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Index, Integers
-from pytensor_ops.program._steps import Context, Step, lower
+from pytensor_ops.program._arrays import is_dense, subarray
+from pytensor_ops.program._steps import Context, Step
 
 # A function sees few shapes. This many validated calls are kept for each node.
 _REMEMBERED = 16
@@ -102,7 +104,7 @@ def _checking_indices(
     def checked(*inputs: Any) -> list[Any]:
         validated = native.validated(inputs)
         unread = {i: inputs[i] for places in indices.values() for i in places}
-        number = context.status.expect(partial(explain, list(validated.operands), unread))
+        number = context.device.status.expect(partial(explain, list(validated.operands), unread))
         for index, places in indices.items():
             pair = [inputs[places[0]], inputs[places[-1]]]
             most = index.most([x.shape for x in inputs], validated.shapes)
@@ -123,7 +125,7 @@ def _only_validating(native: NativeCall, *inputs: Any) -> list[Any]:
 
 
 def _in_place(native: NativeCall, context: Context, *inputs: Any) -> list[Any]:
-    context.status.settle()  # A check that has failed must leave the old values as they are.
+    context.device.status.settle()  # A check that has failed must leave the old values as they are.
     return native(*inputs, into={i: inputs[j] for i, j in context.in_place if is_dense(inputs[j])})
 
 
@@ -137,6 +139,6 @@ def _native(op: NativeOp, node: Apply, context: Context) -> Step:
         run = partial(_only_validating, native)
     elif context.in_place:
         run = partial(_in_place, native, context)
-    elif op.as_convolution(node) and context.settings.cudnn is not False:
-        run = with_cudnn(node, NativeCall, context.settings.cudnn)
+    elif op.as_convolution(node) and context.device.linker.cudnn is not False:
+        run = with_cudnn(node, NativeCall, context.device.linker.cudnn)
     return Step(_checking_indices(run, native, context), from_host=native.host)

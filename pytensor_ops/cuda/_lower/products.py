@@ -10,11 +10,13 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.blas import BatchedDot, Dot22
 from pytensor.tensor.math import Dot
 
-from pytensor_ops.cuda import _arrays, _cublas, _device
-from pytensor_ops.cuda._arrays import DeviceArray, empty, reshape, transpose, upload
+from pytensor_ops.cuda import _cublas, _device
+from pytensor_ops.cuda._arrays import DeviceArray, empty, upload
 from pytensor_ops.cuda._generated import GeneratedKernel, c_type
 from pytensor_ops.cuda._libraries import Choice, Failure, self_check
-from pytensor_ops.program._steps import Context, Step, dtype_of, lower
+from pytensor_ops.cuda._lower._base import lower
+from pytensor_ops.program._arrays import astype, broadcast_to, reshape, transpose
+from pytensor_ops.program._steps import Context, Step, dtype_of
 
 _TILE = 64  # kProductTile
 
@@ -58,7 +60,7 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> D
         if a.shape[:-2] == b.shape[:-2]
         else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     )
-    a, b = _arrays.astype(a, dtype), _arrays.astype(b, dtype)
+    a, b = astype(a, dtype), astype(b, dtype)
     result = empty((*batch, rows, columns), dtype)
     if not result.size:
         return result
@@ -66,7 +68,7 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> D
         a, b = reshape(a, (1, result.size // columns, depth)), reshape(b, (1, depth, columns))
     else:
         a, b = (
-            reshape(_arrays.broadcast_to(x, (*batch, *x.shape[-2:])), (prod(batch), *x.shape[-2:]))
+            reshape(broadcast_to(x, (*batch, *x.shape[-2:])), (prod(batch), *x.shape[-2:]))
             for x in (a, b)
         )
     library = _cublas.LIBRARY
@@ -80,18 +82,12 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> D
     return result
 
 
-def product_step(node: Apply, ranks: list[int], context: Context) -> Step:
-    """For a Dot, or a Blockwise of one, whose operands have these ranks."""
-    dtype, cublas = dtype_of(node.outputs[0]), context.settings.cublas
-    for variable in (*node.inputs, *node.outputs):
-        c_type(variable.dtype)
-    if min(ranks) < 2:
-        raise NotImplementedError("its operands are not matrices")
-    return Step(lambda a, b: [matmul(a, b, dtype, cublas)])
-
-
 @lower.register(Dot)
 @lower.register(Dot22)
 @lower.register(BatchedDot)
 def _dot(op: Any, node: Apply, context: Context) -> Step:
-    return product_step(node, [v.ndim for v in node.inputs], context)
+    dtype, cublas = dtype_of(node.outputs[0]), context.device.linker.cublas
+    context.device.require_kernels([*node.inputs, *node.outputs])
+    if min(v.ndim for v in node.inputs) < 2:
+        raise NotImplementedError("its operands are not matrices")
+    return Step(lambda a, b: [matmul(a, b, dtype, cublas)])

@@ -9,8 +9,9 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pytensor_ops.cuda._arrays import empty
 from pytensor_ops.cuda._generated import broadcast_strides, mapping
+from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower.elementwise import operand_names
-from pytensor_ops.program._steps import Context, Place, Step, lower
+from pytensor_ops.program._steps import Context, Place, Step
 
 # By class name: the value, and what the parameters {0} and {1} must satisfy, in C++ and in words.
 _DRAWS = {
@@ -58,7 +59,11 @@ def _draw(op: RandomVariable, node: Apply, context: Context) -> Step:
             broadcast_strides(shape, own, own)
         rng = rng if op.inplace else np.random.Generator(copy(rng.bit_generator))
         result, key = empty(shape, np.dtype(op.dtype)), rng.integers(2**64, size=2, dtype="uint64")
-        values = [*(given[i].item() for i in scalars), *key.tolist(), *context.status.expect(fail)]
+        values = [
+            *(given[i].item() for i in scalars),
+            *key.tolist(),
+            *context.device.status.expect(fail),
+        ]
         kernel(shape, [result, *(given[i] for i in arrays)], values)
         return [rng, result]
 

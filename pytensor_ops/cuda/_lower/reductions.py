@@ -22,8 +22,9 @@ from pytensor_ops.cuda._generated import (
     collapse,
     pack_walk,
 )
+from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower._scalar import expression, literal
-from pytensor_ops.program._steps import Context, Step, dtype_of, lower
+from pytensor_ops.program._steps import Context, Step, dtype_of
 
 _WARP = 32
 # What a thread takes at least: before its team grows, and before the work is split among blocks.

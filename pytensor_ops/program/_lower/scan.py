@@ -6,21 +6,19 @@ import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.scan.op import Scan
 
-from pytensor_ops.cuda import _arrays
-from pytensor_ops.cuda._arrays import DeviceArray, assign, empty, subarray
-from pytensor_ops.program._lower.control import on_device, passed_in
-from pytensor_ops.program._lower.shapes import concatenate
+from pytensor_ops.program._arrays import Array, concatenate, copy, subarray
+from pytensor_ops.program._lower.control import passed_in
 from pytensor_ops.program._steps import Context, Place, Step, dtype_of, lower
 
 
-def _store(buffer: DeviceArray, row: int, value: Any) -> None:
-    if np.shape(value) != buffer.shape[1:]:
-        shapes = f"from {buffer.shape[1:]} to {np.shape(value)}"
+def _store(buffer: Array, row: int, value: Array) -> None:
+    if value.shape != buffer.shape[1:]:
+        shapes = f"from {buffer.shape[1:]} to {value.shape}"
         raise ValueError(f"an output of the scan has changed its shape {shapes}")
-    assign(subarray(buffer, row % buffer.shape[0]), on_device(value))
+    subarray(buffer, row % buffer.shape[0]).assign(value)
 
 
-def _unrolled(buffer: DeviceArray, written: int, skipped: int) -> DeviceArray:
+def _unrolled(buffer: Array, written: int, skipped: int) -> Array:
     """A ring buffer from its oldest row on, without the rows of the steps that never ran."""
     rows = buffer.shape[0]
     if written >= rows:
@@ -29,7 +27,7 @@ def _unrolled(buffer: DeviceArray, written: int, skipped: int) -> DeviceArray:
         return concatenate(parts, 0, buffer.dtype) if oldest else buffer
     buffer = subarray(buffer, slice(-skipped or None))
     if written < buffer.shape[0]:
-        assign(subarray(buffer, slice(written, None)), on_device(np.zeros((), buffer.dtype)))
+        subarray(buffer, slice(written, None)).assign(buffer.from_host(np.zeros((), buffer.dtype)))
     return buffer
 
 
@@ -47,10 +45,11 @@ def _scan(op: Scan, node: Apply, context: Context) -> Step:
     writes = [(k, firsts[k] + tap) for k, taps in enumerate(written) for tap in taps]
     dtypes = [dtype_of(output) for output in node.outputs[: len(firsts)]]
 
+    device, empty = context.device, context.device.arrays.empty
     outer, unmoved = passed_in(node, context)
     places = [outer[i] for i in sequences] + [Place.DEVICE] * len(reads)
     places += [Place.EITHER] * len(untraced) + [outer[i] for i in fixed]
-    program = context.compile(context.settings.inner_graph(op), places)
+    program = context.compile(context.inner_graph(op), places)
 
     def run(*inputs: Any) -> list[Any]:
         steps, done = int(inputs[0]), 0
@@ -59,11 +58,11 @@ def _scan(op: Scan, node: Apply, context: Context) -> Step:
         if any(inputs[i].shape[0] < steps for i in sequences):
             shapes = [inputs[i].shape for i in sequences]
             raise ValueError(f"a scan of {steps} steps got sequences of shapes {shapes}")
-        buffers = [_arrays.copy(inputs[i]) for i in recurrent]
+        buffers = [copy(inputs[i]) for i in recurrent]
         carried, others = [inputs[i] for i in untraced], [inputs[i] for i in fixed]
         while done < steps:
             rows = [
-                subarray(x, done) if isinstance(x, DeviceArray) else x[done, ...]
+                subarray(x, done) if isinstance(x, Array) else x[done, ...]
                 for x in map(inputs.__getitem__, sequences)
             ]
             taps = [subarray(buffers[k], (done + row) % buffers[k].shape[0]) for k, row in reads]
@@ -71,19 +70,18 @@ def _scan(op: Scan, node: Apply, context: Context) -> Step:
             # A result that is a view of a tap could be written over before it is stored.
             owners = {id(buffer.memory) for buffer in buffers}
             results = [
-                _arrays.copy(x) if isinstance(x, DeviceArray) and id(x.memory) in owners else x
-                for x in results
+                copy(x) if isinstance(x, Array) and id(x.memory) in owners else x for x in results
             ]
             for (k, row), value in zip(writes, results, strict=False):
                 if k == len(buffers):
                     rows_kept = int(inputs[lengths[k - len(recurrent)]])
                     buffers.append(empty((rows_kept, *np.shape(value)), dtypes[k]))
                 if buffers[k].shape[0]:
-                    _store(buffers[k], done + row, value)
+                    _store(buffers[k], done + row, device.on_device(value))
             carried, done = results[len(writes) : len(writes) + len(untraced)], done + 1
             if info.as_while:
-                context.status.settle()
-                if np.asarray(results[-1]):
+                device.settle()
+                if results[-1].get() if isinstance(results[-1], Array) else results[-1]:
                     break
         if not done:
             unseen = node.outputs[len(recurrent) : len(firsts)]

@@ -1,8 +1,5 @@
 """Ops that only make, view or rearrange arrays."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from math import ceil
 from typing import Any
 
 import numpy as np
@@ -14,9 +11,8 @@ from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
 from pytensor_ops import _compat
-from pytensor_ops.cuda import _arrays
-from pytensor_ops.cuda._arrays import DeviceArray, assign, empty, subarray
-from pytensor_ops.cuda._generated import mapping
+from pytensor_ops.program import _arrays
+from pytensor_ops.program._arrays import Array, concatenate
 from pytensor_ops.program._steps import Context, Step, dtype_of, integers, lower
 
 
@@ -42,7 +38,7 @@ def _same(op: Any, node: Apply, context: Context) -> Step:
 
 @lower.register
 def _shuffle(op: DimShuffle, node: Apply, context: Context) -> Step:
-    def run(x: DeviceArray) -> list[Any]:
+    def run(x: Array) -> list[Any]:
         if any(x.shape[d] != 1 for d in op.drop):
             raise ValueError(f"cannot drop the axes {op.drop} of an array of shape {x.shape}")
         return [_arrays.transpose(x, op.new_order)]
@@ -52,7 +48,7 @@ def _shuffle(op: DimShuffle, node: Apply, context: Context) -> Step:
 
 @lower.register
 def _reshape(op: Reshape, node: Apply, context: Context) -> Step:
-    def run(x: DeviceArray, shape: np.ndarray) -> list[Any]:
+    def run(x: Array, shape: np.ndarray) -> list[Any]:
         if len(shape) != op.ndim:
             raise ValueError(f"Reshape needs {op.ndim} sizes, got {shape}")
         return [_arrays.reshape(x, tuple(shape.tolist()))]
@@ -64,7 +60,7 @@ def _reshape(op: Reshape, node: Apply, context: Context) -> Step:
 @lower.register(SpecifyShape)
 @lower.register(SplitDims)
 def _by_outline(op: Any, node: Apply, context: Context) -> Step:
-    def run(x: DeviceArray, *sizes: Any) -> list[Any]:
+    def run(x: Array, *sizes: Any) -> list[Any]:
         result: list[Any] = [None]
         op.perform(node, [_outline(x), *sizes], [result])
         return [x if result[0].shape == x.shape else _arrays.reshape(x, result[0].shape)]
@@ -74,7 +70,7 @@ def _by_outline(op: Any, node: Apply, context: Context) -> Step:
 
 @lower.register
 def _broadcast(op: basic.Alloc, node: Apply, context: Context) -> Step:
-    def run(x: DeviceArray, *sizes: Any) -> list[Any]:
+    def run(x: Array, *sizes: Any) -> list[Any]:
         shape = integers(sizes)
         _compat.check_broadcast(op, node, x, shape)
         return [_arrays.broadcast_to(x, shape)]
@@ -84,42 +80,13 @@ def _broadcast(op: basic.Alloc, node: Apply, context: Context) -> Step:
 
 @lower.register
 def _empty(op: basic.AllocEmpty, node: Apply, context: Context) -> Step:
-    dtype = np.dtype(op.dtype)
+    dtype, empty = np.dtype(op.dtype), context.device.arrays.empty
     return Step(lambda *sizes: [empty(integers(sizes), dtype)], from_host=range(len(node.inputs)))
 
 
 @lower.register
-def _arange(op: basic.ARange, node: Apply, context: Context) -> Step:
-    exact = all(dtype_of(v).kind != "f" for v in node.inputs)
-    values = ("int64" if exact else "float64",) * 2
-    kernel = mapping("ARange", (op.dtype,), values, "a0 = v0 + i * v1;")
-
-    def run(*limits: Any) -> list[Any]:
-        start, stop, step = (limit.item() for limit in limits)
-        count = -((start - stop) // step) if exact else ceil((stop - start) / step)
-        result = empty((max(count, 0),), np.dtype(op.dtype))
-        kernel(result.shape, [result], [start, step])
-        return [result]
-
-    return Step(run, from_host=range(3))
-
-
-@lower.register
-def _eye(op: basic.Eye, node: Apply, context: Context) -> Step:
-    kernel = mapping("Eye", (op.dtype,), ("int64",) * 2, "a0 = i % v0 - i / v0 == v1;")
-
-    def run(*sizes: Any) -> list[Any]:
-        rows, columns, diagonal = integers(sizes)
-        result = empty((rows, columns), np.dtype(op.dtype))
-        kernel(result.shape, [result], [columns, diagonal])
-        return [result]
-
-    return Step(run, from_host=range(3))
-
-
-@lower.register
 def _diagonal(op: basic.ExtractDiag, node: Apply, context: Context) -> Step:
-    def run(x: DeviceArray) -> list[Any]:
+    def run(x: Array) -> list[Any]:
         shape = _outline(x).diagonal(op.offset, op.axis1, op.axis2).shape
         down, right = x.strides[op.axis1], x.strides[op.axis2]
         rest = [s for d, s in enumerate(x.strides) if d not in (op.axis1, op.axis2)]
@@ -127,23 +94,6 @@ def _diagonal(op: basic.ExtractDiag, node: Apply, context: Context) -> Step:
         return [_arrays.view(x, shape, [*rest, down + right], offset if shape[-1] else 0)]
 
     return Step(run, may_view=True)
-
-
-def _parts(x: DeviceArray, axis: int, sizes: Sequence[int]) -> list[DeviceArray]:
-    ends = zip(accumulate(sizes), sizes, strict=True)
-    return [subarray(x, *[slice(None)] * axis, slice(end - size, end)) for end, size in ends]
-
-
-def concatenate(arrays: Sequence[DeviceArray], axis: int, dtype: np.dtype) -> DeviceArray:
-    axis = np.lib.array_utils.normalize_axis_index(axis, arrays[0].ndim)
-    if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
-        shapes = [x.shape for x in arrays]
-        raise ValueError(f"arrays joined on axis {axis} must match on the others, got {shapes}")
-    sizes, shape = [x.shape[axis] for x in arrays], arrays[0].shape
-    result = empty((*shape[:axis], sum(sizes), *shape[axis + 1 :]), dtype)
-    for part, x in zip(_parts(result, axis, sizes), arrays, strict=True):
-        assign(part, x)
-    return result
 
 
 @lower.register
@@ -162,9 +112,9 @@ def _vector(op: basic.MakeVector, node: Apply, context: Context) -> Step:
 
 @lower.register
 def _split(op: basic.Split, node: Apply, context: Context) -> Step:
-    def run(x: DeviceArray, *rest: Any) -> list[Any]:
+    def run(x: Array, *rest: Any) -> list[Any]:
         op.perform(node, [_outline(x), *rest], [[None] for _ in node.outputs])
         axis = int(rest[0]) if (fixed := _compat.fixed_axis(op)) is None else fixed
-        return _parts(x, axis % x.ndim, rest[-1].tolist())
+        return _arrays.parts(x, axis % x.ndim, rest[-1].tolist())
 
     return Step(run, from_host=_after_first(node), may_view=True)
