@@ -66,7 +66,7 @@ def _with_lazy_branches(nodes: list[Apply], outputs: Collection[Variable]) -> li
         return list(nodes)
     needed_by: dict[Variable, set[Any]] = defaultdict(set, {v: {None} for v in outputs})
     inside: dict[Apply, list[Apply]] = defaultdict(list)
-    outside = []
+    outside: list[Apply] = []
     for node in reversed(nodes):
         needs = set().union(*(needed_by[v] for v in node.outputs))
         home = needs.pop() if len(needs) == 1 else None

@@ -107,7 +107,8 @@ def test_a_steady_step_moves_only_the_batch_the_loss_and_a_word(name, monkeypatc
     monkeypatch.delattr(_nvrtc, "compile_kernel")
     with gpu.driver_log() as log:
         step(1 - x, labels[::-1])
-    assert sorted(log.pop("transfers")) == [-8, -4, labels.nbytes, x.nbytes]
+    # So few labels travel as a kernel's argument.
+    assert labels.nbytes <= 64 and sorted(log.pop("transfers")) == [-8, -4, x.nbytes]
     assert log == {"allocations": 0, "modules": 0, "waits": []}
     assert addresses == [v.container.storage.on_device().pointer for v in variables]
 
