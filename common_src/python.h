@@ -14,9 +14,16 @@ struct PythonFunctions {
   void (*release)(int);
   int (*check_signals)();
   void (*clear_error)();
+  i64 (*tuple_size)(void*);
+  void* (*tuple_item)(void*, i64);
+  i64 object_bytes;  // The size of the header that every object starts with.
 };
 
 bool holds_gil();
+
+i64 tuple_size(void* tuple);
+// The first element of the NumPy array at this position in a tuple.
+char* data_of_array(void* tuple, i64 position);
 
 // Lets other Python threads run for as long as it lives.
 class GilRelease {
@@ -31,6 +38,8 @@ class GilRelease {
   void* thread_ = nullptr;
 };
 
+// Whether there has been a Ctrl-C, which the caller must then raise.
+bool was_interrupted();
 // Fails after a Ctrl-C. For a loop whose length no array bounds, outside any parallel_for.
 PO_EXPORT void check_interrupt();
 

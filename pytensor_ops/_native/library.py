@@ -46,13 +46,16 @@ def _load_core() -> ctypes.CDLL:
     # In the order of PythonFunctions in common_src/python.h.
     names = ["PyGILState_Check", "PyGILState_Ensure", "PyEval_SaveThread", "PyEval_RestoreThread"]
     names += ["PyGILState_Release", "PyErr_CheckSignals", "PyErr_Clear"]
+    names += ["PyTuple_Size", "PyTuple_GetItem"]
     functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names]
+    functions.append(ctypes.c_void_p(object.__basicsize__))
     library.po_use_python((ctypes.c_void_p * len(functions))(*functions))
     return library
 
 
 core = _load_core()
 isa = ""
+kernels: ctypes.CDLL  # Those of `isa`.
 
 
 def available_isas() -> tuple[str, ...]:
@@ -62,7 +65,7 @@ def available_isas() -> tuple[str, ...]:
 
 def use_isa(name: str) -> None:
     """Send every later call, from functions already compiled too, to these kernels."""
-    global isa
+    global isa, kernels
     if name not in available_isas():
         raise ValueError(
             f"PYTENSOR_OPS_ISA must be one of {', '.join(available_isas())} on this machine, "
