@@ -1,6 +1,6 @@
 """Convolution, pooling, attention cropping, losses and optimisers for PyTensor."""
 
-from pytensor_ops import backends, cuda, optim, rewrites, theano  # noqa: F401
+from pytensor_ops import backends, cuda, native, optim, rewrites, theano  # noqa: F401
 from pytensor_ops._checking.checks import check_op
 from pytensor_ops._shared import shared
 from pytensor_ops._version import __version__
@@ -63,6 +63,7 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "native",
     "optim",
     "release_memory",
     "relu",

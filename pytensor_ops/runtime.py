@@ -66,4 +66,6 @@ def release_memory() -> int:
     >>> po.release_memory()
     0
     """
-    return int(library.core.po_release_memory()) + _device.release_memory()
+    from pytensor_ops.native import _call  # Only now, to keep importing the package quick.
+
+    return int(library.core.po_release_memory()) + _call.release_memory() + _device.release_memory()

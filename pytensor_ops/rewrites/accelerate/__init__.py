@@ -46,7 +46,7 @@ class Accelerate(GraphRewriter):
 
     suits: Callable[[Apply], bool]
     change: Callable[[FunctionGraph, str], None]
-    linkers: tuple[str, ...] = ("c", "numba", "cuda")
+    linkers: tuple[str, ...] = ("c", "numba", "cuda", "native")
     simplify: bool = False
     # Given a whole function, says whether to change it and all its inner graphs.
     is_wanted: Callable[[FunctionGraph], bool] | None = None
@@ -98,7 +98,7 @@ for _name, _rewriter, _position in [
     # Before that, so that it simplifies what takes these layers' place.
     ("po_pytensor_ml", Accelerate(pytensor_ml.suits, pytensor_ml.change), 0.02),
     # Once PyTensor has made its softmaxes stable, and before cuda_ops moves ours.
-    ("po_cuda_softmax", Accelerate(softmax.suits, softmax.change, ("cuda",)), 48.4),
+    ("po_cuda_softmax", Accelerate(softmax.suits, softmax.change, ("cuda", "native")), 48.4),
     # After cuda_ops has taken its Ops off the CPU.
     ("po_matmul", Accelerate(matmul.suits, matmul.change, _CPU, is_wanted=matmul.is_wanted), 48.6),
 ]:

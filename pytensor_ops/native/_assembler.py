@@ -1,0 +1,192 @@
+"""Writes the program of a loop: see cpu_src/graph/loop.cpp.
+
+Blocks are computed in float32, float64, int64 or uint64. A value has its own `dtype`, and the type
+in which its block is `held`: a smaller integer may be held in int64, and a truth value in anything.
+"""
+
+import ctypes
+from functools import cache
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytensor_ops._native import library
+
+_MOST_OPERANDS = 4
+# Only these tell uint64 from int64.
+_ORDERED = {"less", "at_most", "maximum", "minimum", "modulo", "floor_divide", "power"}
+_VECTORISED = "exp expm1 log log1p tanh sigmoid softplus sin cos"
+_ONE_AT_A_TIME = "acos acosh asin asinh atan atan2 atanh cosh exp2 floor_divide log10 log2 modulo"
+# In additions, roughly. Fusion weighs these against memory, and a loop chooses its threads by them.
+COSTS = (
+    {"divide": 2, "sqrt": 2, "erf": 16, "erfc": 24}
+    | dict.fromkeys(_VECTORISED.split(), 8)
+    | dict.fromkeys(f"{_ONE_AT_A_TIME} power scipy sinh tan trigamma".split(), 100)
+)
+_CYCLES_OF_AN_ADDITION = 0.25
+
+
+@cache
+def _primitives() -> dict[str, int]:
+    name_of = library.kernels.po_primitive_name
+    name_of.argtypes, name_of.restype = [ctypes.c_int64], ctypes.c_char_p
+    names = takewhile(bool, map(name_of, count()))
+    return {name.decode(): number for number, name in enumerate(names)}
+
+
+def computed_in(dtype: str) -> str:
+    return dtype if dtype in ("float32", "float64", "uint64") else "int64"
+
+
+class Value(NamedTuple):
+    """`origin` is an _Operand, an _Instruction, or a constant's bytes."""
+
+    origin: Any
+    held: str
+    dtype: str
+
+    @property
+    def constant(self) -> Any:
+        return np.frombuffer(self.origin, self.held)[0] if type(self.origin) is bytes else None
+
+
+class _Operand(NamedTuple):
+    position: int
+
+
+class _Instruction:
+    def __init__(self, name: str, operands: tuple[Value, ...], held: str, function: int) -> None:
+        self.name, self.operands, self.held, self.function = name, operands, held, function
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self._operands = 0
+        self._instructions: dict[Any, _Instruction] = {}  # Equal ones are made only once.
+        self._outputs: list[tuple[Value, list[int]]] = []
+        # After `finish`, the constants that must follow the other operands.
+        self.constants: list[np.ndarray] = []
+
+    def operand(self, dtype: str) -> Value:
+        self._operands += 1
+        return Value(_Operand(self._operands - 1), dtype, dtype)
+
+    def constant(self, number: Any, dtype: str) -> Value:
+        with np.errstate(all="ignore"):
+            return Value(np.asarray(number).astype(dtype).tobytes(), dtype, dtype)
+
+    def _emit(self, name: str, operands: tuple[Value, ...], held: str, function: int = 0) -> Value:
+        key = name, operands, function
+        if key not in self._instructions:
+            self._instructions[key] = _Instruction(name, operands, held, function)
+        return Value(self._instructions[key], held, held)
+
+    def _held_in(self, x: Value, held: str) -> Value:
+        if x.held == held:
+            return x
+        if x.constant is not None:
+            return self.constant(x.constant, held)._replace(dtype=x.dtype)
+        if f"to {held} from {x.held}" not in _primitives():  # Both are small integers.
+            x = self._held_in(x, "int64")
+        return self._emit(f"to {held} from {x.held}", (x,), held)._replace(dtype=x.dtype)
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        if x.dtype == dtype:
+            return x
+        if dtype == "bool":
+            return self.comparison("unequal", x, self.constant(0, x.dtype))
+        if x.held == "int64" == computed_in(dtype) and np.can_cast(x.dtype, dtype):
+            return x._replace(dtype=dtype)
+        return self._held_in(x, dtype)._replace(dtype=dtype)
+
+    def _apply(self, name: str, held: str, *operands: Value, function: int = 0) -> Value:
+        if held == "uint64" and name not in _ORDERED:
+            held = "int64"
+        given = tuple(self._held_in(x, held) for x in operands)
+        return self._emit(f"{name} {held}", given, held, function)
+
+    def arithmetic(self, name: str, dtype: str, *operands: Value, function: int = 0) -> Value:
+        """The operands are first cast to the result's type."""
+        given = [self.cast(x, dtype) for x in operands]
+        return self.cast(self._apply(name, computed_in(dtype), *given, function=function), dtype)
+
+    def logic(self, name: str, *truths: Value) -> Value:
+        """A primitive that gives 0 or 1 for operands that are 0 or 1."""
+        usual = (x.held for x in truths if x.constant is None and x.held != "bool")
+        return self._apply(name, next(usual, "float32"), *truths)._replace(dtype="bool")
+
+    def comparison(self, name: str, a: Value, b: Value) -> Value:
+        if (common := np.result_type(a.dtype, b.dtype).name) == "bool":
+            return self.logic(name, a, b)
+        given = self.cast(a, common), self.cast(b, common)
+        return self._apply(name, computed_in(common), *given)._replace(dtype="bool")
+
+    def select(self, dtype: str, condition: Value, a: Value, b: Value) -> Value:
+        given = self.cast(condition, "bool"), self.cast(a, dtype), self.cast(b, dtype)
+        return self._apply("select", computed_in(dtype), *given)._replace(dtype=dtype)
+
+    def in_integers(self, x: Value) -> Value:
+        return self._held_in(x, "int64")
+
+    def store(self, x: Value) -> None:
+        x = self._held_in(x, x.dtype)
+        self._outputs.append((x, [-1, -1, -1, 0]))
+
+    def fold(self, name: str, x: Value, identity: Any, dtype: str) -> None:
+        """A reduction, whose result has the type `dtype`."""
+        x = self._held_in(x, computed_in(x.held))
+        total = "float64" if x.held == "float32" else x.held
+        names = f"fold {name} {x.held}", f"fold {name} {total}", f"to {dtype} from {total}"
+        bits = np.frombuffer(self.constant(identity, total).origin, "int64")[0]
+        self._outputs.append((x, [*map(_primitives().__getitem__, names), bits]))
+
+    def _copy_bare_operands(self) -> None:
+        """One output may write over an operand before another has read it."""
+        for i, (x, rest) in enumerate(self._outputs if len(self._outputs) > 1 else []):
+            if isinstance(x.origin, _Operand) and x.held == computed_in(x.held):
+                self._outputs[i] = self._emit(f"to {x.held} from {x.held}", (x,), x.held), rest
+            elif isinstance(x.origin, _Operand):
+                self._outputs[i] = self._held_in(self._held_in(x, "int64"), x.held), rest
+
+    def _needed(self) -> tuple[list[_Instruction], dict[Any, Any]]:
+        """The instructions that lead to an output, and the last reader of each value."""
+        last_reader: dict[Any, Any] = {x[:2]: None for x, _ in self._outputs}
+        needed = []
+        for instruction in reversed(self._instructions.values()):
+            if (instruction, instruction.held) in last_reader:
+                needed.append(instruction)
+                for x in instruction.operands:
+                    last_reader.setdefault(x[:2], instruction)
+        return needed[::-1], last_reader
+
+    def finish(self) -> np.ndarray:
+        """The words of a Program, its Instructions and its Outputs."""
+        self._copy_bare_operands()
+        instructions, last_reader = self._needed()
+        register = {key: key[0].position for key in last_reader if isinstance(key[0], _Operand)}
+        for origin, held in last_reader:
+            if type(origin) is bytes:
+                register[origin, held] = self._operands + len(self.constants)
+                self.constants.append(np.frombuffer(origin, held).reshape(()))
+        total, free, words = self._operands + len(self.constants), [], []
+        for own in instructions:
+            if not free:
+                free, total = [total], total + 1
+            result = register[own, own.held] = free.pop()
+            operands = [register[x[:2]] for x in own.operands]
+            operands += operands[:1] * (_MOST_OPERANDS - len(operands))
+            words += _primitives()[own.name], result, _size(own.held), *operands, own.function
+            read = {x[:2] for x in own.operands if isinstance(x.origin, _Instruction)}
+            free += sorted(register[key] for key in read if last_reader[key] is own)
+        for x, rest in self._outputs:
+            words += register[x[:2]], _size(x.held), *rest
+        cost = sum(COSTS.get(own.name.split()[0], 1) for own in instructions)
+        cycles = _CYCLES_OF_AN_ADDITION * (cost + 2 * (self._operands + len(self._outputs)))
+        widest = max(4, *(_size(held) for _, held in last_reader))
+        head = total, widest, len(instructions), np.float64(cycles).view("int64")
+        return np.array([*head, *words], "int64")
+
+
+def _size(dtype: str) -> int:
+    return np.dtype(dtype).itemsize
