@@ -8,7 +8,7 @@ import pytest
 from pytensor.compile.mode import Mode
 
 from tests.cuda.mode.checks import STRICT, assert_same, compiled
-from tests.cuda.mode.test_ops import BINARY, UNARY, elemwise
+from tests.program.test_ops import BINARY, UNARY, elemwise
 
 pytestmark = pytest.mark.cuda
 
