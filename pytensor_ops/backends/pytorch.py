@@ -60,11 +60,15 @@ class Torch(Framework):
     ) -> Array:
         # Without the forward pass that a pullback would run first.
         padded, options = self._padded(x, slide)
+        if all(a.span == 1 for a in slide) and any(a.stride > 1 for a in slide):
+            # With channels last, oneDNN's AVX2 kernel for this can hang.
+            dy, w = (t.clone(memory_format=torch.contiguous_format) for t in (dy, w))
+            padded = padded.clone(memory_format=torch.contiguous_format)
         mask = [wanted == 0, wanted == 1, False]
         gradient = torch.ops.aten.convolution_backward(
             dy, padded, w, None, *options, False, [0] * len(slide), groups, mask
         )[wanted]
-        if wanted == 1 or padded is x:
+        if wanted == 1 or padded.shape == x.shape:
             return gradient
         return functional.pad(gradient, [-n for a in slide[::-1] for n in (a.before, a.after)])
 

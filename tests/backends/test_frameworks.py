@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from functools import partial
 
 import numpy as np
 import pytensor
@@ -21,6 +22,7 @@ from tests.every_op.test_graphs import (
 )
 from tests.every_op.test_linkers import check_all, compile_all, values_of_all
 from tests.ops import test_optim
+from tests.support import reference
 from tests.support.backends import (
     FRAMEWORK,
     PERFORM,
@@ -82,6 +84,14 @@ def test_second_derivatives_and_an_empty_batch(framework, family):
 def test_vectorized(framework, name, index):
     inputs, outputs, values, expected = vectorized(BY_NAME[name], index, (2, 3))
     assert_all_close(pytensor.function(inputs, outputs, mode=framework.mode)(*values), expected)
+
+
+def test_a_strided_pointwise_layer_with_channels_last(framework, rng):
+    values = rng.random((2, 3, 153, 4), "float32"), rng.random((1, 1, 4, 3), "float32")
+    for x in (values[0], values[0][..., :1]):
+        options = dict(stride=(1, 3), channels_last=True)
+        builds = (partial(conv, **options) for conv in (po.conv2d, reference.conv))
+        framework.check(*builds, x, values[1][:, :, : x.shape[3]])
 
 
 @pytest.mark.parametrize("name", test_optim.CASES)
