@@ -23,8 +23,9 @@ template <class To, class From>
 void convert(const Arguments& a) {
   constexpr bool kIsTruth = std::is_same_v<To, bool> || std::is_same_v<From, bool>;
   for (i64 i = 0; i < a.count; i += kChunk) {
-    Stored<To>* __restrict const to = reinterpret_cast<Stored<To>*>(a.result) + i;
-    const Stored<From>* __restrict const from = a.operands[0].from<Stored<From>>(i);
+    Stored<To>* const to = reinterpret_cast<Stored<To>*>(a.result) + i;
+    Stored<From> from[kChunk];  // A copy, since the result may be the same array.
+    std::memcpy(from, a.operands[0].from<Stored<From>>(i), sizeof from);
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; ++k) {
       to[k] = kIsTruth ? Stored<To>(from[k] != 0) : converted<Stored<To>>(from[k]);
     }

@@ -16,16 +16,19 @@ PO_INLINE Vec<Total> load_widened(const T* from) {
 }
 
 template <class Total, class T, class Join>
-PO_INLINE void fold_each(Total* totals, const T* values, i64 count, const Join& join) {
+PO_INLINE void fold_each(Total* totals, const T* values, i64 count, const T* ahead,
+                         const Join& join) {
   i64 i = 0;
   for (; i + kLanes<Total> <= count; i += kLanes<Total>) {
+    __builtin_prefetch(ahead + i);
     store(totals + i, join(load(totals + i), load_widened<Total>(values + i)));
   }
   for (; i < count; ++i) totals[i] = join(totals[i], Total(values[i]));
 }
 
 template <class Total, class T, class Join>
-PO_INLINE Total fold_all(Total total, const T* values, i64 count, const Join& join) {
+PO_INLINE Total fold_all(Total total, const T* values, i64 count, const T* ahead,
+                         const Join& join) {
   constexpr int lanes = kLanes<Total>, N = kStrip;
   i64 i = 0;
   if (count >= lanes) {
@@ -34,6 +37,7 @@ PO_INLINE Total fold_all(Total total, const T* values, i64 count, const Join& jo
     if (count >= N * lanes) {
       PO_EACH(v) partial[v] = load_widened<Total>(values + v * lanes);
       for (i = N * lanes; i + N * lanes <= count; i += N * lanes) {
+        prefetch_strip<N * sizeof(T) / sizeof(Total)>(ahead + i);
         PO_EACH(v) partial[v] = join(partial[v], load_widened<Total>(values + i + v * lanes));
       }
       partial[0] = join(join(partial[0], partial[1]), join(partial[2], partial[3]));
@@ -51,12 +55,13 @@ template <class Total, class T, class Join>
 PO_INLINE void fold(const Arguments& a, const Join& join) {
   Total* totals = reinterpret_cast<Total*>(a.result);
   const T* values = a.operands[0].from<T>(0);
+  const T* ahead = reinterpret_cast<const T*>(a.ahead);
   const i64 width = a.keeps_rows == a.keeps_columns ? a.count : a.columns;
-  for (const T* const end = values + a.count; values < end; values += width) {
+  for (const T* const end = values + a.count; values < end; values += width, ahead += width) {
     if (a.keeps_columns) {
-      fold_each(totals, values, width, join);
+      fold_each(totals, values, width, ahead, join);
     } else {
-      *totals = fold_all(*totals, values, width, join), ++totals;
+      *totals = fold_all(*totals, values, width, ahead, join), ++totals;
     }
   }
 }

@@ -16,6 +16,7 @@ namespace {
 struct Instruction {
   i64 primitive, result, result_item, operands[kMostOperands];
   void* function;
+  i64 output;  // One that stores the result, or -1.
 };
 
 struct Output {
@@ -37,7 +38,8 @@ struct Program {
   }
 };
 
-constexpr i64 kBlockBytes = 2048;
+// Longer blocks spend less on dispatch, as long as a program's blocks all fit the L1 cache.
+constexpr i64 kLongBlock = 4096, kShortBlock = 2048, kMostLongBlocks = 6;
 constexpr i64 kTaskElements = 1 << 14;
 // A reduction to fewer tiles than this is split into parts, each with totals of its own.
 constexpr i64 kEnoughTasks = 32;
@@ -49,13 +51,18 @@ struct Loop {
         program(*static_cast<const Program*>(call.inputs[0].data)),
         operands(call.n_inputs - 2),
         space(call.inputs[1], operands + call.n_outputs, *this, leader()),
-        tiles(space, kBlockBytes / program.widest_item, row_axis(), first_output(true)),
+        tiles(space, block_elements(), transposed_axis(), first_output(true)),
         parts(std::clamp<i64>(tiles.reduced * tiles.most_elements() / kTaskElements, 1,
                               ceil_div(kEnoughTasks, tiles.kept))) {}
 
   // The operands, and then the outputs.
   const po_tensor& operator()(int k) const {
     return k < operands ? call.inputs[2 + k] : call.outputs[k - operands];
+  }
+
+  i64 block_elements() const {
+    const bool are_few = program.registers - operands <= kMostLongBlocks;
+    return (are_few ? kLongBlock : kShortBlock) / program.widest_item;
   }
 
   // The first array that is a reduction's, or that is not; or else -1.
@@ -78,15 +85,15 @@ struct Loop {
     return best;
   }
 
-  // The next axis, unless an operand is transposed: then the one along which that is dense.
-  int row_axis() const {
+  // If an operand is transposed, the axis along which it is dense; or else -1.
+  int transposed_axis() const {
     for (int k = 0; k < operands; ++k) {
       const i64 item = item_size((*this)(k));
-      for (int axis = 2; std::abs(space.strides(0)[k]) > item && axis < space.rank(); ++axis) {
+      for (int axis = 1; std::abs(space.strides(0)[k]) > item && axis < space.rank(); ++axis) {
         if (space.strides(axis)[k] == item) return axis;
       }
     }
-    return 1;
+    return -1;
   }
 
   const po_call& call;
@@ -95,6 +102,8 @@ struct Loop {
   const Space space;
   const Tiles tiles;
   const i64 parts;
+  // A single pass in order is left to the processor's own prefetcher.
+  const bool prefetches = program.n_instructions > 1 || first_output(true) >= 0;
   // Of one register, or one output's totals. Primitives and `fill` may write past the count.
   const i64 block_bytes = round_up(tiles.most_elements() + 2 * kChunk, kChunk) * 8;
 };
@@ -123,8 +132,11 @@ class Worker {
            kept.count());
     });
     for (; count > 0; --count, tile.advance()) {
-      for (int k = 0; k < loop_.operands; ++k) read(k, patch(tile, k));
-      execute(tile.rows() * tile.columns());
+      n_wanted_ = n_asked_ = 0;
+      for (int k = 0; k < loop_.operands; ++k) {
+        if (!registers_[k].is_constant) read(k, patch(tile, k));
+      }
+      execute(tile);
       for (int i = 0; i < loop_.call.n_outputs; ++i) emit(tile, i, sums + i * loop_.block_bytes);
     }
   }
@@ -148,7 +160,8 @@ class Worker {
   struct Register {
     Block value;
     char* own;
-    Patch held{};  // For an operand, what `value` was read from.
+    bool is_constant = false;  // An operand that has one value, which has been read.
+    Patch held{};              // For an operand, what `value` was read from.
   };
 
   void run(i64 primitive, const Arguments& arguments) { primitives_[primitive].run(arguments); }
@@ -180,27 +193,61 @@ class Worker {
     if (from.data == to.held.data && from.rows == to.held.rows && from.columns == to.held.columns) {
       return;  // It is broadcast, and the last tile had the same part of it.
     }
+    // The next tile is likely to be as far again.
+    if (to.held.data && from.is_dense() && loop_.prefetches)
+      want(from.data + (from.data - to.held.data));
+    if (!to.held.data) to.is_constant = loop_.space.is_constant(k);
     to.held = from;
     // A primitive would read a partial chunk to its end.
     const bool is_whole = from.count() % kChunk == 0 || loop_.program.n_instructions == 0;
     to.value = is_whole && from.is_dense() ? Block{from.data, -1} : from.read_into(to.own);
   }
 
-  void execute(i64 count) {
-    const Instruction* const first = loop_.program.instructions();
-    for (const Instruction* next = first; next < first + loop_.program.n_instructions; ++next) {
+  void want(const char* data) {
+    if (n_wanted_ < kMostWanted) wanted_[n_wanted_++] = data;
+  }
+
+  // What a primitive should ask for. Its own result costs nothing.
+  const char* next_wanted(const char* result) {
+    return n_asked_ < n_wanted_ ? wanted_[n_asked_++] : result;
+  }
+
+  // Where an instruction's result goes: straight to its output, if that is safe.
+  char* destination(const Tiles::Cursor& tile, const Instruction& instruction, bool is_last) {
+    if (instruction.output >= 0) {
+      const Patch to = patch(tile, loop_.operands + instruction.output);
+      const auto is_there = [&](const Register& operand) { return operand.value.data == to.data; };
+      const auto operands = registers_.begin();
+      const bool is_free = is_last || std::none_of(operands, operands + loop_.operands, is_there);
+      if (is_free && to.is_dense() && to.count() % kChunk == 0) return to.data;
+    }
+    return registers_[instruction.result].own;
+  }
+
+  void execute(const Tiles::Cursor& tile) {
+    const i64 count = tile.rows() * tile.columns();
+    const Instruction* next = loop_.program.instructions();
+    const Instruction* const end = next + loop_.program.n_instructions;
+    for (int i = 0; loop_.prefetches && i < loop_.call.n_outputs; ++i) {
+      if (outputs_[i].fold < 0)
+        want(patch(tile, loop_.operands + i).data + count * outputs_[i].source_item);
+    }
+    Arguments arguments{};
+    for (; next < end; ++next) {
       Register& result = registers_[next->result];
-      Arguments arguments;
       i64 mask = 0;
       for (int j = 0; j < kMostOperands; ++j) {
-        arguments.operands[j] = registers_[next->operands[j]].value;
-        mask |= arguments.operands[j].mask;
+        // A field at a time: one wide load would wait for the two stores that have just made it.
+        const volatile Block& operand = registers_[next->operands[j]].value;
+        arguments.operands[j].data = operand.data;
+        mask |= arguments.operands[j].mask = operand.mask;
       }
-      arguments.result = result.own, arguments.function = next->function;
       // Uniform operands give a uniform result, which is computed once.
-      arguments.count = mask ? count : 1;
+      arguments.count = mask ? count : 1, arguments.function = next->function;
+      arguments.result = mask ? destination(tile, *next, next + 1 == end) : result.own;
+      arguments.ahead = mask ? next_wanted(arguments.result) : arguments.result;
       run(next->primitive, arguments);
-      result.value = {result.own, mask};
+      result.value = {arguments.result, mask};
       if (!mask && count > 1)
         Patch{result.own, next->result_item, 1, 1, 0, 0}.read_into(result.own);
     }
@@ -219,8 +266,14 @@ class Worker {
     }
     if (output.fold < 0) return patch(tile, loop_.operands + i).write_from(value.data);
     const Tiles& tiles = loop_.tiles;
-    run(output.fold,
-        {sums, {value}, count, nullptr, tile.columns(), tiles.keeps_rows, tiles.keeps_columns});
+    run(output.fold, {sums,
+                      {value},
+                      count,
+                      nullptr,
+                      tile.columns(),
+                      tiles.keeps_rows,
+                      tiles.keeps_columns,
+                      next_wanted(value.data)});
   }
 
   const Loop& loop_;
@@ -228,6 +281,9 @@ class Worker {
   const Primitive* const primitives_ = all_primitives().data();
   std::vector<Register> registers_;
   char* spare_;
+  static constexpr int kMostWanted = 8;
+  const char* wanted_[kMostWanted];
+  int n_wanted_ = 0, n_asked_ = 0;
 };
 
 void run_whole_runs(const Loop& loop, int threads) {

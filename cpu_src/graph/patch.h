@@ -45,7 +45,11 @@ struct Patch {
 
   void write_from(const char* block) const {
     if (is_dense()) {
-      if (data != block) std::memcpy(data, block, count() * item);
+      if (data == block) return;
+      // memcpy takes long to start on a block of this size.
+      const i64 bytes = count() * item, whole = bytes / kVectorBytes * kVectorBytes;
+      for (i64 i = 0; i < whole; i += kVectorBytes) store(data + i, load(block + i));
+      if (whole < bytes) std::memcpy(data + whole, block + whole, bytes - whole);
       return;
     }
     with_item_of_size(item, [&](auto zero) {

@@ -6,7 +6,8 @@ const Primitives& all_primitives() {
   // Never destroyed, since a daemon thread may still be in a loop at exit.
   static const Primitives& all = *[] {
     auto* list = new Primitives;
-    for (const auto add : {add_arithmetic, add_conversions, add_folds, add_functions}) add(*list);
+    for (const auto add : {add_arithmetic, add_conversions, add_folds, add_functions, add_pairs})
+      add(*list);
     return list;
   }();
   return all;

@@ -27,13 +27,15 @@ struct Block {
 };
 
 struct Arguments {
-  char* result;  // It is never one of the operands.
+  char* result;  // It is no operand's register.
   Block operands[kMostOperands];
   i64 count;
   void* function;  // For the primitives that call a function of another library.
   // For a fold, the block is a matrix of these many columns. `result` has the axes that are kept.
   i64 columns;
   bool keeps_rows, keeps_columns;
+  // Memory that the next tile needs. Asking for it a line at a time lets it arrive meanwhile.
+  const char* ahead = result;
 };
 
 struct Primitive {
@@ -48,6 +50,7 @@ const Primitives& all_primitives();
 void add_arithmetic(Primitives&);
 void add_conversions(Primitives&);
 void add_folds(Primitives&);
+void add_pairs(Primitives&);
 void add_functions(Primitives&);
 
 template <class T>
@@ -57,17 +60,29 @@ std::string type_name() {
   return kind + std::to_string(8 * sizeof(T));
 }
 
-// Applies `f` to vectors. `Unrolled` of them are in one turn of the loop.
+// Applies `f` to vectors, `Unrolled` of them in a turn. The operands after the first are I + 1.
 template <class T, int Unrolled, class F, size_t... I>
-PO_INLINE void on_vectors(const Arguments& given, const F& f, std::index_sequence<I...>) {
-  const Arguments a = given;  // A copy stays in registers.
+PO_INLINE void on_vectors(const Arguments& a, const F& f, std::index_sequence<I...>) {
   T* const result = reinterpret_cast<T*>(a.result);
-  for (i64 i = 0; i < a.count; i += Unrolled * kLanes<T>) {
-    const T* const from[] = {a.operands[I].template from<T>(i)...};
-    PO_UNROLL for (int v = 0; v < Unrolled * kLanes<T>; v += kLanes<T>) {
-      store(result + i + v, Vec<T>(f(load(from[I] + v)...)));
+  const T* const ahead = reinterpret_cast<const T*>(a.ahead);
+  const i64 count = a.count;
+  const Block blocks[] = {{a.operands[0].data, a.operands[0].mask},
+                          {a.operands[I + 1].data, a.operands[I + 1].mask}...};
+  const auto run = [&](const auto& at) __attribute__((always_inline)) {
+    for (i64 i = 0; i < count; i += Unrolled * kLanes<T>) {
+      prefetch_strip<Unrolled>(ahead + i);
+      PO_UNROLL for (int v = 0; v < Unrolled * kLanes<T>; v += kLanes<T>) {
+        store(result + i + v, Vec<T>(at(i, v)));
+      }
     }
+  };
+  const auto operand = [&](int k, i64 i, int v) { return load(blocks[k].template from<T>(i) + v); };
+  // Loads and stores set the pace, so uniform operands are worth keeping in registers.
+  if (sizeof...(I) > 0 && (!blocks[I + 1].mask && ...)) {
+    [[maybe_unused]] const Vec<T> others[] = {Vec<T>{}, operand(I + 1, 0, 0)...};
+    return run([&](i64 i, int v) { return f(operand(0, i, v), others[I + 1]...); });
   }
+  run([&](i64 i, int v) { return f(operand(0, i, v), operand(I + 1, i, v)...); });
 }
 
 // Applies `f` to one element at a time.
@@ -81,10 +96,10 @@ PO_INLINE void on_scalars(const Arguments& a, const F& f, std::index_sequence<I.
 template <class T>
 struct Adder {
   template <int Arity, int Unrolled = 4, class F>
-  void vectors(const char* name, F f) const {
+  void vectors(const std::string& name, F f) const {
     static const F kept = f;
     add(name, [](const Arguments& a) {
-      on_vectors<T, Unrolled>(a, kept, std::make_index_sequence<Arity>{});
+      on_vectors<T, Unrolled>(a, kept, std::make_index_sequence<Arity - 1>{});
     });
   }
 

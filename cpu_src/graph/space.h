@@ -52,6 +52,13 @@ class Space {
   // Each array's, in bytes.
   const i64* strides(int axis) const { return strides_.data() + axis * count_; }
 
+  bool is_constant(int array) const {
+    for (int axis = 0; axis < rank_; ++axis) {
+      if (strides(axis)[array] != 0) return false;
+    }
+    return true;
+  }
+
   i64 elements() const {
     i64 product = 1;
     for (int axis = 0; axis < rank_; ++axis) product *= sizes_[axis];

@@ -11,11 +11,13 @@ namespace po::graph {
 
 class Tiles {
  public:
-  // A tile has at most `capacity` elements. Its columns are axis 0 and its rows `row_axis`. The
-  // axes on which array `totals` has a stride of 0 are reduced; there are none if that is -1.
-  Tiles(const Space& space, i64 capacity, int row_axis, int totals) : space_(space) {
-    // Rows of another axis than the next are a transposition, which is best on a square.
-    const i64 widest = row_axis == 1 ? capacity : kChunk, width = space.size(0);
+  // A tile has at most `capacity` elements, and its columns are axis 0. Its rows are axis 1, or the
+  // axis along which a `transposed` array is dense. The axes on which array `totals` has a stride
+  // of 0 are reduced. Either of the two may be -1, for none.
+  Tiles(const Space& space, i64 capacity, int transposed, int totals) : space_(space) {
+    const int row_axis = std::max(transposed, 1);
+    // A transposition is best on a square, which uses whole cache lines on both sides.
+    const i64 widest = transposed < 0 ? capacity : kChunk, width = space.size(0);
     columns_ = width <= widest ? width : round_up(even_piece(width, widest), kChunk);
     rows_ = even_piece(space.size(row_axis), capacity / columns_);
     row_axis_ = row_axis;

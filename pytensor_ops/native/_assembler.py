@@ -5,6 +5,7 @@ in which its block is `held`: a smaller integer may be held in int64, and a trut
 """
 
 import ctypes
+from collections import Counter
 from functools import cache
 from itertools import count, takewhile
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ import numpy as np
 from pytensor_ops._native import library
 
 _MOST_OPERANDS = 4
+_STORE = [-1, -1, -1, 0]  # The end of an Output that is no reduction.
 # Only these tell uint64 from int64.
 _ORDERED = {"less", "at_most", "maximum", "minimum", "modulo", "floor_divide", "power"}
+_COMMUTING = {"add", "multiply"}
 _VECTORISED = "exp expm1 log log1p tanh sigmoid softplus sin cos"
 _ONE_AT_A_TIME = "acos acosh asin asinh atan atan2 atanh cosh exp2 floor_divide log10 log2 modulo"
 # In additions, roughly. Fusion weighs these against memory, and a loop chooses its threads by them.
@@ -47,17 +50,23 @@ class Value(NamedTuple):
     dtype: str
 
     @property
+    def is_whole(self) -> bool:
+        return getattr(self.origin, "is_whole", False)
+
+    @property
     def constant(self) -> Any:
         return np.frombuffer(self.origin, self.held)[0] if type(self.origin) is bytes else None
 
 
 class _Operand(NamedTuple):
     position: int
+    is_whole: bool  # As opposed to broadcast.
 
 
 class _Instruction:
     def __init__(self, name: str, operands: tuple[Value, ...], held: str, function: int) -> None:
         self.name, self.operands, self.held, self.function = name, operands, held, function
+        self.is_whole = any(x.is_whole for x in operands)
 
 
 class Assembler:
@@ -68,9 +77,9 @@ class Assembler:
         # After `finish`, the constants that must follow the other operands.
         self.constants: list[np.ndarray] = []
 
-    def operand(self, dtype: str) -> Value:
+    def operand(self, dtype: str, is_whole: bool = True) -> Value:
         self._operands += 1
-        return Value(_Operand(self._operands - 1), dtype, dtype)
+        return Value(_Operand(self._operands - 1, is_whole), dtype, dtype)
 
     def constant(self, number: Any, dtype: str) -> Value:
         with np.errstate(all="ignore"):
@@ -104,6 +113,8 @@ class Assembler:
         if held == "uint64" and name not in _ORDERED:
             held = "int64"
         given = tuple(self._held_in(x, held) for x in operands)
+        if name in _COMMUTING and not given[0].is_whole:
+            given = given[::-1]  # A primitive is quickest if only its first operand varies.
         return self._emit(f"{name} {held}", given, held, function)
 
     def arithmetic(self, name: str, dtype: str, *operands: Value, function: int = 0) -> Value:
@@ -131,7 +142,7 @@ class Assembler:
 
     def store(self, x: Value) -> None:
         x = self._held_in(x, x.dtype)
-        self._outputs.append((x, [-1, -1, -1, 0]))
+        self._outputs.append((x, _STORE))
 
     def fold(self, name: str, x: Value, identity: Any, dtype: str) -> None:
         """A reduction, whose result has the type `dtype`."""
@@ -160,9 +171,26 @@ class Assembler:
                     last_reader.setdefault(x[:2], instruction)
         return needed[::-1], last_reader
 
+    def _join_pairs(self) -> None:
+        """An arithmetic result with one use is computed inside the instruction that uses it."""
+        instructions, _ = self._needed()
+        uses = Counter(x.origin for own in instructions for x in own.operands)
+        uses.update(x.origin for x, _ in self._outputs)
+        for own in instructions:
+            name = own.name.split()[0]
+            for x, *other in [own.operands, own.operands[::-1]][: 1 + (name in _COMMUTING)]:
+                inner = x.origin
+                # A broadcast value may be computed once for a whole block.
+                if isinstance(inner, _Instruction) and uses[inner] == 1 and inner.is_whole:
+                    joined = f"{inner.name.split()[0]},{own.name}"
+                    if joined in _primitives():
+                        own.name, own.operands = joined, (*inner.operands, *other)
+                        break
+
     def finish(self) -> np.ndarray:
         """The words of a Program, its Instructions and its Outputs."""
         self._copy_bare_operands()
+        self._join_pairs()
         instructions, last_reader = self._needed()
         register = {key: key[0].position for key in last_reader if isinstance(key[0], _Operand)}
         for origin, held in last_reader:
@@ -170,18 +198,22 @@ class Assembler:
                 register[origin, held] = self._operands + len(self.constants)
                 self.constants.append(np.frombuffer(origin, held).reshape(()))
         total, free, words = self._operands + len(self.constants), [], []
+        stored = {x.origin: i for i, (x, rest) in enumerate(self._outputs) if rest == _STORE}
         for own in instructions:
             if not free:
                 free, total = [total], total + 1
             result = register[own, own.held] = free.pop()
             operands = [register[x[:2]] for x in own.operands]
             operands += operands[:1] * (_MOST_OPERANDS - len(operands))
-            words += _primitives()[own.name], result, _size(own.held), *operands, own.function
+            words += _primitives()[own.name], result, _size(own.held), *operands
+            words += own.function, stored.get(own, -1)
             read = {x[:2] for x in own.operands if isinstance(x.origin, _Instruction)}
             free += sorted(register[key] for key in read if last_reader[key] is own)
         for x, rest in self._outputs:
             words += register[x[:2]], _size(x.held), *rest
-        cost = sum(COSTS.get(own.name.split()[0], 1) for own in instructions)
+        cost = sum(
+            COSTS.get(part, 1) for own in instructions for part in own.name.split()[0].split(",")
+        )
         cycles = _CYCLES_OF_AN_ADDITION * (cost + 2 * (self._operands + len(self._outputs)))
         widest = max(4, *(_size(held) for _, held in last_reader))
         head = total, widest, len(instructions), np.float64(cycles).view("int64")

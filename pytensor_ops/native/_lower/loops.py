@@ -64,7 +64,9 @@ def _limits(dtype: str) -> tuple[int, int]:
 def _assemble(op: Loop) -> tuple[NativeArray, list[NativeArray]]:
     """The program, and the constants that follow its other operands."""
     code = Assembler()
-    values: dict[Variable, Any] = {v: code.operand(v.dtype) for v in op.leaves}
+    values: dict[Variable, Any] = {
+        v: code.operand(v.dtype, pattern_of(v) == op.pattern) for v in op.leaves
+    }
 
     def value(v: Any) -> Any:
         return code.constant(v.data.item(), v.dtype) if is_scalar_constant(v) else values.get(v)
@@ -153,6 +155,7 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
 @lower.register(ScalarOp)
 def _alone(op: Any, node: Apply, context: Context) -> Step:
     """For a node that the planner's order has not put in a loop, as inside a Blockwise."""
+    context.device.require_kernels([*node.inputs, *node.outputs])
     if not fits_a_loop(node):
         raise NotImplementedError
     inputs = [variable.type() for variable in node.inputs]
