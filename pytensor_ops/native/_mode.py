@@ -12,8 +12,13 @@ from pytensor_ops.program._linker import ProgramLinker
 class NativeLinker(ProgramLinker):
     po_name = "native"
     required_rewrites = ("minimum_compile", "po_native")
-    # The planner joins loops and reuses memory by itself, and much sooner than these would.
-    incompatible_rewrites = ("cxx_only", "BlasOpt", "inplace", "elemwise_fusion", "add_mul_fusion")
+    incompatible_rewrites = (
+        # The planner joins loops and reuses memory by itself, and much sooner than these would.
+        *("cxx_only", "BlasOpt", "inplace", "elemwise_fusion", "add_mul_fusion"),
+        "ShapeOpt",  # See rewrites/plain_arithmetic.py.
+        # These transpose an array to index its first axis, and our kernels take any axis.
+        *("local_replace_AdvancedSubtensor", "local_AdvancedIncSubtensor_to_AdvancedIncSubtensor1"),
+    )
 
     def make_call(self, cells: list[list[Any]], storage_map: Any) -> Any:
         from pytensor_ops.native._call import Call  # Only now, to keep importing the package quick.

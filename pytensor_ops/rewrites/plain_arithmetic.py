@@ -17,11 +17,13 @@ from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.tensor import special
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Prod, Sum
+from pytensor.tensor.math import Dot, Prod, Sum
+from pytensor.tensor.rewriting.shape import ShapeOptimizer
 from pytensor.tensor.shape import Reshape, Shape
 from pytensor.tensor.subtensor import Subtensor
 
 from pytensor_ops.ops.softmax import Softmax
+from pytensor_ops.rewrites._inner import core_op, has_inner_graph
 
 # A graph with fewer nodes is rewritten whole.
 LEAST_NODES = 600
@@ -74,8 +76,10 @@ def _reach_of(node: Apply) -> int | None:
     op = _scalar_op(node)
     if isinstance(node.op, Softmax | special.Softmax | special.LogSoftmax):
         return _REACH
+    if type(core_op(node)).__module__.startswith("pytensor.tensor.linalg"):
+        return _REACH  # As in inv(a) @ b, which becomes a solve.
     if op is None:
-        return None if isinstance(node.op, _PLAIN) else 0
+        return None if isinstance(node.op, _PLAIN) or isinstance(core_op(node), Dot) else 0
     if not isinstance(op, _PLAIN_SCALAR):
         return _REACH
     # The gradient of a logarithm divides by its argument.
@@ -122,6 +126,14 @@ def _hide(fgraph: FunctionGraph) -> None:
 
 
 @graph_rewriter
+def _track_shapes(fgraph: FunctionGraph) -> None:
+    """In place of ShapeOpt, which is slow and sees little past hidden Ops. A scan needs it."""
+    ops = [node.op for node in fgraph.apply_nodes]
+    if not any(isinstance(op, Hidden) for op in ops) or any(map(has_inner_graph, ops)):
+        ShapeOptimizer().rewrite(fgraph)
+
+
+@graph_rewriter
 def _reveal(fgraph: FunctionGraph) -> None:
     for node in fgraph.apply_nodes:
         if isinstance(node.op, Hidden):
@@ -130,4 +142,5 @@ def _reveal(fgraph: FunctionGraph) -> None:
 
 # Around PyTensor's own rewrites, but after ours for pytensor-ml and before ours for the kernels.
 optdb.register("po_hide_arithmetic", _hide, "po_native", position=0.03)
+optdb.register("po_track_shapes", _track_shapes, "po_native", position=0.1)
 optdb.register("po_reveal_arithmetic", _reveal, "po_native", position=3.2)
