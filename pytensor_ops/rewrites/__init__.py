@@ -12,5 +12,6 @@ from pytensor_ops.rewrites import (  # noqa: F401
     plain_arithmetic,
     shared_values,
     softmax,
+    summed_products,
     unused_outputs,
 )
