@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Constant
+from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import Elemwise
 
 from pytensor_ops import _compat
@@ -66,10 +67,32 @@ def _single(op: Any, count: int, dtype: np.dtype) -> Function:
     return run
 
 
+def _looping(op: Any) -> Function:
+    """A ScalarLoop, on all the elements at once. One that has ended keeps its values."""
+    body, count = _of_graph(op.fgraph), len(op.fgraph.outputs) - op.is_while
+
+    def run(steps: np.ndarray, *operands: np.ndarray) -> list[np.ndarray]:
+        carried, done = list(operands[:count]), np.array(False)
+        for step in range(np.max(steps, initial=0)):
+            if not (running := ~done & (step < steps)).any():
+                break
+            new = body(*carried, *operands[count:])
+            carried = [np.where(running, *pair) for pair in zip(new, carried, strict=False)]
+            done = done | (running & new[-1]) if op.is_while else done
+        return carried + [done] * op.is_while
+
+    return run
+
+
 def _function(op: Any, count: int, dtypes: Sequence[str]) -> Function:
-    if not isinstance(op, ps.Composite):
-        return _single(op, count, np.dtype(dtypes[0]))
-    graph = op.fgraph
+    if isinstance(op, ScalarLoop):
+        return _looping(op)
+    if isinstance(op, ps.Composite):
+        return _of_graph(op.fgraph)
+    return _single(op, count, np.dtype(dtypes[0]))
+
+
+def _of_graph(graph: Any) -> Function:
     steps = [
         (node, _function(node.op, len(node.inputs), [v.dtype for v in node.outputs]))
         for node in graph.toposort()
@@ -86,9 +109,9 @@ def _function(op: Any, count: int, dtypes: Sequence[str]) -> Function:
 
 
 def suits(op: Any) -> bool:
-    """Whether it is elementwise, and has no loop inside."""
+    """Whether it is elementwise, and made of Ops that NumPy can compute."""
     op = op.scalar_op if isinstance(op, Elemwise) else op
-    if isinstance(op, ps.Composite):
+    if isinstance(op, ps.Composite | ScalarLoop):
         return all(suits(node.op) for node in op.fgraph.apply_nodes)
     return isinstance(op, ps.ScalarOp) and op.nout == 1 and not hasattr(op, "fgraph")
 
