@@ -54,7 +54,10 @@ class NativeArray(Array):
     @classmethod
     def empty(cls, shape: Shape, dtype: np.dtype) -> Any:
         strides, size = dense_layout(shape, dtype.itemsize)
-        array = cls.over(np.empty(shape, dtype), Buffer(size))
+        try:
+            array = cls.over(np.empty(shape, dtype), Buffer(size))
+        except MemoryError:
+            raise MemoryError(f"cannot allocate {size} bytes") from None
         array.strides = strides  # NumPy's are 0 for an empty array.
         return array
 

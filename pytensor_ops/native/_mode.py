@@ -16,6 +16,7 @@ class NativeLinker(ProgramLinker):
         # The planner joins loops and reuses memory by itself, and much sooner than these would.
         *("cxx_only", "BlasOpt", "inplace", "elemwise_fusion", "add_mul_fusion"),
         "ShapeOpt",  # See rewrites/plain_arithmetic.py.
+        "specialize_matmul_to_batched_dot",  # It copies a stack whose axes cannot be joined.
         # These transpose an array to index its first axis, and our kernels take any axis.
         *("local_replace_AdvancedSubtensor", "local_AdvancedIncSubtensor_to_AdvancedIncSubtensor1"),
     )

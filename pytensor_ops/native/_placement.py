@@ -97,7 +97,7 @@ class Placement:
 
     def _replaced_by(self, new: Buffer, position: int, dying: list[Buffer]) -> Buffer | None:
         """An input of this call that is no longer needed, and whose memory `new` can take."""
-        entry = self._entries[position] if dying else None
+        entry = self._entries[position] if position < len(self._entries) else None
         if not entry or not entry.overwrites or all(y.buffer is not new for y in entry.outputs):
             return None
         written = {y.buffer for y in entry.outputs}

@@ -54,7 +54,8 @@ class Hidden(Op):
         return Apply(self, node.inputs, [output.type() for output in node.outputs])
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
-        raise NotImplementedError("it is put back before the graph runs")
+        own = Apply(self.op, node.inputs, [output.type() for output in node.outputs])
+        self.op.perform(own, inputs, output_storage)
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return False

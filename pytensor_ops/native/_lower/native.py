@@ -51,7 +51,10 @@ def _native(op: NativeOp, node: Apply, context: Context) -> Step:
         if op.only_checks:
             return [inputs[0]]
         arrays = [context.device.on_device(x) for x in inputs]
-        outputs = list(map(NativeArray.empty, shapes, dtypes))
+        try:
+            outputs = list(map(NativeArray.empty, shapes, dtypes))
+        except MemoryError as error:
+            raise MemoryError(f"{op.function}: {error}") from None
         run_kernel(kernel, arrays, outputs, overwrites)
         return outputs
 
