@@ -179,8 +179,8 @@ def check_op(
         One for each input. Keep them small, and away from any kink, since each element is moved in
         turn. An axis of size 1 may broadcast.
     modes : sequence of str or pytensor.compile.Mode, optional
-        By default, those of Python, Numba, C, "cuda_ops", "CUDA", JAX and PyTorch that can run
-        here. A mode that you name must run.
+        By default, those of Python, Numba, C, "NATIVE", "cuda_ops", "CUDA", JAX and PyTorch that
+        can run here. A mode that you name must run.
     reference : callable, optional
         From the values to the right outputs, in NumPy.
 

@@ -87,6 +87,7 @@ def runners_for(modes: Sequence[Any] | None) -> list[Runner]:
         Runner("Python", python),
         Runner("NUMBA", get_mode("NUMBA")),
         Runner("CVM", get_mode("CVM"), _without_compiler),
+        Runner("NATIVE", get_mode("NATIVE")),
         Runner("cuda_ops", python.including("cuda_ops"), _without_gpu),
         Runner("CUDA", get_mode("CUDA"), _without_gpu),
         Runner("JAX", get_mode("JAX"), _needing("jax")),

@@ -77,7 +77,7 @@ def test_check_op_in_its_default_modes(name):
     report = po.check_op(op, *(v.astype("float32") for v in values), reference=reference)
     passed = {check[5:] for check in report if "mode" in check and report[check] == "passed"}
     frameworks = {"JAX", FRAMEWORK.upper()} if name == "whole kernel" else set()
-    assert passed == {"Python", "NUMBA", "CVM", "cuda_ops", "CUDA"} | frameworks
+    assert passed == {"Python", "NUMBA", "CVM", "NATIVE", "cuda_ops", "CUDA"} | frameworks
 
 
 def test_numba_needs_no_object_mode():
