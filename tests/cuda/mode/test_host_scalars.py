@@ -7,8 +7,9 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.compile.mode import Mode
 
-from tests.cuda.mode.checks import STRICT, assert_same, compiled
+from tests.cuda.mode.checks import STRICT, compiled
 from tests.program.test_ops import BINARY, UNARY, elemwise
+from tests.support.modes import assert_same
 
 pytestmark = pytest.mark.cuda
 
