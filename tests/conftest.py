@@ -119,7 +119,7 @@ def device(request):
     return Backend(request.param)
 
 
-@pytest.fixture(params=named("numba", "c", "cuda", "cuda-mode", FRAMEWORK))
+@pytest.fixture(params=named("numba", "c", "cuda", "cuda-mode", "native-mode", FRAMEWORK))
 def backend(request):
     """Each linker and each set of kernels."""
     return Backend(request.param)

@@ -26,7 +26,9 @@ def test_examples_print_what_they_say(page, capsys):
     assert promised and capsys.readouterr().out.splitlines() == promised
 
 
-@pytest.mark.parametrize("name", [*PUBLIC, *THEANO, *named("cuda.devices", "cuda.mode")])
+@pytest.mark.parametrize(
+    "name", [*PUBLIC, *THEANO, "native.mode", *named("cuda.devices", "cuda.mode")]
+)
 def test_docstring_example(name):
     test = doctest.DocTestParser().get_doctest(attrgetter(name)(po).__doc__, {}, name, None, None)
     with pytensor.config.change_flags(mode=QUICK):

@@ -43,7 +43,7 @@ def test_validation_is_only_in_the_shared_headers():
 
 
 def test_ops_import_no_bridge():
-    above = r"pytensor_ops\.(backends|cuda|optim|rewrites|theano|_checking)\b"
+    above = r"pytensor_ops\.(backends|cuda|native|program|optim|rewrites|theano|_checking)\b"
     for name, tree in modules("ops", "_native").items():
         assert [i for i in imports(tree) if re.match(above, i)] == [], name
 
@@ -51,13 +51,18 @@ def test_ops_import_no_bridge():
 def test_the_bridges_and_the_cuda_mode_name_no_operation():
     homes = tuple({f"{cls.__module__}." for cls in op_classes()})
     operations = {cls.operation for cls in op_classes()}
-    for name, tree in modules("backends", "cuda").items():
+    for name, tree in modules("backends", "cuda", "native", "program").items():
         # These are an Op's kernels for JAX and PyTorch, as cpu_src/ops has them for the CPU.
         if re.fullmatch(r"backends/arrays/[a-z]\w*\.py", name):
             continue
         assert [i for i in imports(tree) if f"{i}.".startswith(homes)] == [], name
         compared = [n for c in ast.walk(tree) if isinstance(c, ast.Compare) for n in ast.walk(c)]
         assert not {n.value for n in compared if isinstance(n, ast.Constant)} & operations, name
+
+
+def test_the_planner_names_no_device():
+    for name, tree in modules("program").items():
+        assert [i for i in imports(tree) if re.match(r"pytensor_ops\.(cuda|native)", i)] == [], name
 
 
 def test_private_names_of_pytensor_and_numba_are_only_in_compat():

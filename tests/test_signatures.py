@@ -10,7 +10,7 @@ import pytensor_ops as po
 from tests.fixtures.record import FOLDER
 
 PINNED = FOLDER / "signatures.txt"
-MODULES = [po, po.optim, po.cuda, po.theano, po.theano.nnet, po.theano.pool]
+MODULES = [po, po.optim, po.cuda, po.native, po.theano, po.theano.nnet, po.theano.pool]
 
 
 def signatures():

@@ -54,7 +54,9 @@ def check_results_outlive_the_next_call(function):
     check_all(first, batch=900)
 
 
-@pytest.mark.parametrize("name", named("numba", "c", "cuda", "cuda-mode", "cuda-numba", "cuda-c"))
+@pytest.mark.parametrize(
+    "name", named("numba", "c", "native-mode", "cuda", "cuda-mode", "cuda-numba", "cuda-c")
+)
 def test_our_kernels(name):
     function = compile_all(Backend(name))
     check_any_strides_and_batch(function)

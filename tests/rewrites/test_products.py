@@ -20,6 +20,7 @@ from pytensor_ops.rewrites.accelerate import matmul
 from tests.rewrites.test_accelerate import operands, replaced
 from tests.support import strategies as some
 from tests.support.backends import PERFORM, QUICK, TOLERANCE, assert_close, forcing, symbols
+from tests.support.modes import NATIVE_MODE, with_gradients
 
 SIZES = st.integers(0, 14) | st.integers(1, 300) | st.just(128)
 
@@ -165,3 +166,11 @@ def test_when_products_are_taken_over(build, taken):
         with pytensor.config.change_flags(mode=mode):
             mode.excluding("inplace").optimizer.rewrite(fgraph)
         assert any(isinstance(node.op, MatMul) for node in fgraph.apply_nodes) == expected
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 4), (2, 3, 1, 4), (0, 2, 4)])
+def test_a_weight_gradient_is_one_product_in_the_native_mode(shape, rng):
+    build = with_gradients(lambda x, w: pt.tanh(x @ w))
+    function = NATIVE_MODE.compare(build, rng.random(shape), rng.random((4, 6)))
+    sums = [n for n in function.maker.fgraph.apply_nodes if isinstance(n.op, pt.math.Sum)]
+    assert not [node for node in sums if node.inputs[0].ndim > 2]

@@ -25,6 +25,7 @@ MODES = {
     "cuda-numba": get_mode("NUMBA").including("cuda_ops"),
     "cuda-c": get_mode("CVM").including("cuda_ops"),
     "cuda-mode": po.cuda.mode(strict=True),
+    "native-mode": po.native.mode(strict=True),
     "jax": get_mode("JAX"),
     "pytorch": get_mode("PYTORCH"),
 }
@@ -140,6 +141,8 @@ class Backend:
         for isa in library.available_isas():
             with using_isa(isa):
                 yield function(*values)
+        if self.name == "native-mode":  # With one instruction set, nothing has been replayed yet.
+            yield function(*values)
 
     def run(self, build, *values):
         """The results of `build` from each of `calls`."""

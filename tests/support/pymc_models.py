@@ -91,14 +91,21 @@ def predictive():
         np.testing.assert_allclose(mean, value, atol=0.08)
 
 
-def advi():
+def advi(**options):
     rate = pm.adam(learning_rate=0.01)
-    fit = pm.fit(2500, "advi", obj_optimizer=rate, random_seed=1, progressbar=False)
+    fit = pm.fit(2500, "advi", obj_optimizer=rate, random_seed=1, progressbar=False, **options)
     drawn = fit.sample(2000, random_seed=1).posterior
     check({name: drawn[name].values.mean((0, 1)) for name in TRUTH})
 
 
+def native():
+    sample(nuts_sampler="pymc", mp_ctx="fork", backend="NATIVE")
+    advi(backend="NATIVE")
+    assert "pytensor_ops.native._call" in sys.modules
+
+
 METHODS = {
+    "native": native,
     "fork and predictive": predictive,
     "spawn": lambda: sample(nuts_sampler="pymc", mp_ctx="spawn"),
     "nutpie": lambda: sample(nuts_sampler="nutpie"),
