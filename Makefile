@@ -17,7 +17,7 @@ REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml",
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
 .PHONY: build demo test test-slow sanitize stress portability notebooks pymc-notebook
-.PHONY: bench bench-drop-in bench-cliffs
+.PHONY: bench bench-drop-in bench-cliffs bench-pymc
 .PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -59,9 +59,12 @@ bench: $(VENV)/.built $(VENV)/.extra-bench
 bench-cliffs: $(VENV)/.built $(VENV)/.extra-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/cliffs.py $(ARGS)
 
-# Needs Python 3.12 or newer, as PyMC does.
+# These two need Python 3.12 or newer, as PyMC does.
 bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/drop_in.py $(ARGS)
+
+bench-pymc: $(VENV)/.built $(VENV)/.extra-bench-drop-in
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/native_pymc.py
 
 # The kit is for the card's machine, so it is built with that machine's Python.
 KIT_PYTHON ?= 3.12

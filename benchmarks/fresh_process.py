@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from measure import peak, peak_rise, reset_peak
+from modern import modern_start_seconds, modern_step_bytes  # noqa: F401
 from networks import CONTENDERS, NETWORKS
 from our_pass import make_inputs, make_upstream, ours
 from own_op import first_result_seconds  # noqa: F401

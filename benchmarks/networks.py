@@ -159,24 +159,31 @@ def pytorch(
     return step
 
 
-CONTENDERS = {"ours": ours, "torch": pytorch, "torch-cl": partial(pytorch, channels_last=True)}
+CONTENDERS = {
+    "ours": ours,
+    "native": partial(ours, mode="NATIVE"),
+    "torch": pytorch,
+    "torch-cl": partial(pytorch, channels_last=True),
+}
 
 
 def report() -> None:
     print("\n### Training steps, float32\n")
-    print("| network | ours, ms | PyTorch, ms | PyTorch / ours | target | ours, MB | PyTorch, MB |")
-    print("| --- " * 7 + "|")
+    print("| network | ours, ms | NATIVE, ms | PyTorch, ms | PyTorch / ours | target ", end="")
+    print("| ours, MB | NATIVE, MB | PyTorch, MB |\n" + "| --- " * 9 + "|")
     for index, network in enumerate(NETWORKS):
         steps = {name: make(network) for name, make in CONTENDERS.items()}
         losses = [[step() for _ in range(2)] for step in steps.values()]
-        np.testing.assert_allclose(losses[1:], [losses[0]] * 2, rtol=2e-4)
+        np.testing.assert_allclose(losses[1:], [losses[0]] * 3, rtol=2e-4)
         times = interleaved(steps)
-        own, peer = times.pop("ours"), min(times, key=times.__getitem__)
+        own, native = times.pop("ours"), times.pop("native")
+        peer = min(times, key=times.__getitem__)
         ratio, target = times[peer] / own, network.target
         verdict = f"{target} {'met' if ratio >= target else 'MISSED'}" if target else ""
         memory = [in_fresh_process("step_bytes", index, name) / 1e6 for name in CONTENDERS]
         print(
-            f"| {network.name} | {own * 1e3:.1f} | {times[peer] * 1e3:.1f} {peer} | {ratio:.2f} "
-            f"| {verdict} | {memory[0]:.0f} | {min(memory[1:]):.0f} |",
+            f"| {network.name} | {own * 1e3:.1f} | {native * 1e3:.1f} "
+            f"| {times[peer] * 1e3:.1f} {peer} | {ratio:.2f} | {verdict} "
+            f"| {memory[0]:.0f} | {memory[1]:.0f} | {min(memory[2:]):.0f} |",
             flush=True,
         )

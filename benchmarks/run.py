@@ -8,6 +8,8 @@ from collections import defaultdict
 import busy_cores
 import contenders
 import jax
+import modern
+import native_loops
 import networks
 import numpy as np
 import operations
@@ -26,7 +28,8 @@ import pytensor_ops as po
 TARGETS = {"convolution": (2, 1), "max pool": (1.5, 1), "LRN": (15, 8), "cropper": (3, 1.5)}
 
 TARGETS_64 = {"convolution": (3, 1)}
-PARTS = ["standard", "other", "operations", "products", "steps", "busy", "properties", "own-op"]
+PARTS = ["standard", "other", "operations", "products", "steps", "busy", "properties"]
+PARTS += ["own-op", "modern", "loops"]
 
 
 def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits: Limits) -> float:
@@ -110,6 +113,10 @@ def main() -> None:
         properties.report()
     if "own-op" in only:
         own_op.report()
+    if "modern" in only:
+        modern.report()
+    if "loops" in only:
+        native_loops.report(limits)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,106 @@
+"""The modern networks' training steps in PyTorch, with its own layers and its fused AdamW."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from modern_networks import Network
+from modern_steps import CLIP, DECAY, RATE, Layers, batch_for
+from torch_pass import freshly_compiled
+
+
+class TorchLayers(Layers):
+    """The first pass makes the tensors, and later ones take them in the same order."""
+
+    relu, silu, gelu = map(staticmethod, (F.relu_, F.silu, F.gelu))
+    sigmoid, concatenate = staticmethod(torch.sigmoid), staticmethod(torch.cat)
+    attention = staticmethod(F.scaled_dot_product_attention)
+
+    def __init__(self, memory_format: Any) -> None:
+        super().__init__()
+        self.memory_format, self.tensors, self.taken = memory_format, [], None
+
+    def _made(self, make: Callable[[], Any]) -> Any:
+        if self.taken is None:
+            self.tensors.append(make())
+            return self.tensors[-1]
+        self.taken += 1
+        return self.tensors[self.taken - 1]
+
+    def laid_out(self, value: np.ndarray) -> Any:
+        tensor = torch.from_numpy(value)
+        return tensor.contiguous(memory_format=self.memory_format) if value.ndim == 4 else tensor
+
+    def parameter(self, value: np.ndarray) -> Any:
+        return self.laid_out(value).requires_grad_()
+
+    def random(self, shape: tuple[int, ...], spread: float) -> Any:
+        return self._made(lambda: Layers.random(self, shape, spread))
+
+    def filled(self, size: int, value: float) -> Any:
+        return self._made(lambda: Layers.filled(self, size, value))
+
+    def shape(self, x: Any) -> tuple[int, ...]:
+        return tuple(x.shape)
+
+    def conv(
+        self, x: Any, width: int, size: int, stride: int = 1, groups: int = 1, padding: Any = None
+    ) -> Any:
+        w, padding = self.filters(x, width, size, groups), size // 2 if padding is None else padding
+        return F.conv2d(x, w, stride=stride, padding=padding, groups=groups)
+
+    def dense(self, x: Any, width: int) -> Any:
+        w, bias = self.matrix(x, width)
+        return F.linear(x, w.T, bias)
+
+    def _affine(self, size: int) -> tuple[Any, Any]:
+        return self.filled(size, 1), self.filled(size, 0)
+
+    def batch_norm(self, x: Any) -> Any:
+        size = x.shape[1]
+        running = self._made(lambda: torch.zeros(size)), self._made(lambda: torch.ones(size))
+        return F.batch_norm(x, *running, *self._affine(size), training=True)
+
+    def group_norm(self, x: Any, groups: int) -> Any:
+        return F.group_norm(x, groups, *self._affine(x.shape[1]))
+
+    def layer_norm(self, x: Any) -> Any:
+        return F.layer_norm(x, x.shape[-1:], *self._affine(x.shape[-1]))
+
+    def max_pool(self, x: Any) -> Any:
+        return F.max_pool2d(x, 2)
+
+    def reflect(self, x: Any) -> Any:
+        return F.pad(x, (1, 1, 1, 1), mode="reflect")
+
+    def double(self, x: Any) -> Any:
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+
+def pytorch(
+    network: Network, channels_last: bool = False, compiled: bool = False
+) -> Callable[[], float]:
+    layers = TorchLayers(torch.channels_last if channels_last else torch.contiguous_format)
+    images, labels = map(layers.laid_out, batch_for(network))
+    with torch.no_grad():
+        network.build(layers, images[:2])
+    parameters = [tensor for tensor in layers.tensors if tensor.requires_grad]
+    optimiser = torch.optim.AdamW(parameters, RATE, weight_decay=DECAY, fused=True)
+
+    def loss_of(x: Any, answers: Any) -> Any:
+        return F.cross_entropy(network.build(layers, x), answers)
+
+    forward = freshly_compiled(loss_of) if compiled else loss_of
+
+    def step() -> float:
+        layers.taken = 0
+        loss = forward(images, labels)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, CLIP)
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.item()
+
+    return step
