@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
@@ -23,7 +23,7 @@ from pytensor_ops.native._expressions import (
 )
 from pytensor_ops.native._fusion import Loop
 from pytensor_ops.native._lower._base import lower
-from pytensor_ops.program._arrays import Shape, transpose
+from pytensor_ops.program._arrays import Shape, broadcast_to, transpose
 from pytensor_ops.program._graph import Graph, Group
 from pytensor_ops.program._program import name_node
 from pytensor_ops.program._steps import Context, Step, dtype_of
@@ -61,30 +61,41 @@ def _limits(dtype: str) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
-def _assemble(op: Loop) -> tuple[NativeArray, list[NativeArray]]:
-    """The program, and the constants that follow its other operands."""
+class _Assembled(NamedTuple):
+    program: NativeArray | None
+    constants: list[NativeArray]  # They follow its other operands.
+    # Outputs that need no computing, such as zeros: a constant, or the position of a leaf.
+    broadcasts: dict[Variable, NativeArray | int]
+
+
+def _assemble(op: Loop) -> _Assembled:
     code = Assembler()
-    values: dict[Variable, Any] = {
-        v: code.operand(v.dtype, pattern_of(v) == op.pattern) for v in op.leaves
-    }
+    leaves = [code.operand(v.dtype, pattern_of(v) == op.pattern) for v in op.leaves]
+    values: dict[Variable, Any] = dict(zip(op.leaves, leaves, strict=True))
 
     def value(v: Any) -> Any:
         return code.constant(v.data.item(), v.dtype) if is_scalar_constant(v) else values.get(v)
 
+    def array(x: Any) -> NativeArray:
+        return NativeArray.from_host(np.reshape(x, (1,) * len(op.pattern)))
+
     for node in op.nodes:
         if not is_reduction(node):
-            made = _scalar.emit(
-                code, scalar_op_of(node), list(map(value, node.inputs)), node.outputs
-            )
+            operands = list(map(value, node.inputs))
+            made = _scalar.emit(code, scalar_op_of(node), operands, node.outputs)
             values.update(zip(node.outputs, made, strict=True))
-    for node in op.roots:
-        for variable in filter(op.stored.__contains__, node.outputs):
-            if is_reduction(node):
-                _emit_fold(code, node, value(node.inputs[0]))
-            else:
-                code.store(values[variable])
-    program, ones = NativeArray.from_host(code.finish()), (1,) * len(op.pattern)
-    return program, [NativeArray.from_host(x.reshape(ones)) for x in code.constants]
+    broadcasts: dict[Variable, NativeArray | int] = {}
+    for variable in (v for node in op.roots for v in node.outputs if v in op.stored):
+        if is_reduction(variable.owner):
+            _emit_fold(code, variable.owner, value(variable.owner.inputs[0]))
+        elif (x := values[variable]).constant is not None:
+            broadcasts[variable] = array(x.constant.astype(variable.dtype))
+        elif x in leaves:
+            broadcasts[variable] = leaves.index(x)
+        else:
+            code.store(x)
+    program = NativeArray.from_host(code.finish()) if len(broadcasts) < len(op.stored) else None
+    return _Assembled(program, list(map(array, code.constants)), broadcasts)
 
 
 def _refuse(node: Group, shapes: Sequence[Shape]) -> None:
@@ -113,7 +124,7 @@ def _reduction_of_nothing(node: Apply, result: NativeArray, shape: Shape) -> Non
 
 @lower.register
 def _loop(op: Loop, node: Group, context: Context) -> Step:
-    program, constants = _assemble(op) if op.stored else (None, [])
+    program, constants, broadcasts = _assemble(op) if op.stored else (None, [], {})
     patterns, rank = list(map(pattern_of, node.inputs)), len(op.pattern)
 
     @lru_cache(32)
@@ -136,6 +147,11 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
             if variable not in op.stored:
                 results.append(NativeArray.outline(own, dtype_of(variable)))
                 continue
+            if (source := broadcasts.get(variable)) is not None:
+                results.append(
+                    broadcast_to(inputs[source] if type(source) is int else source, shape)
+                )
+                continue
             results.append(result := NativeArray.empty(own, dtype_of(variable)))
             if axes is not None:
                 if 0 in shape:
@@ -147,7 +163,7 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
             run_loop(program, shape, [*inputs[: len(op.leaves)], *constants], written)
         return results
 
-    return Step(run, as_they_are=range(len(op.leaves), len(node.inputs)))
+    return Step(run, as_they_are=range(len(op.leaves), len(node.inputs)), may_view=True)
 
 
 @lower.register(CAReduce)
