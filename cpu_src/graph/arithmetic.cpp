@@ -69,7 +69,6 @@ template <class T>
 void add_common(Adder<T> add) {
   using V = Vec<T>;
   add_ordered(add);
-  add.template vectors<1>("copy", [](V a) { return a; });
   add.template vectors<1>("negate", [](V a) { return -a; });
   add.template vectors<1>("abs", [](V a) { return a <= 0 ? 0 - a : a; });
   add.template vectors<1>("sign",

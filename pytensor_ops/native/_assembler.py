@@ -72,13 +72,14 @@ class _Instruction:
 class Assembler:
     def __init__(self) -> None:
         self._operands = 0
+        self._widest = 4  # The most bytes of an element in any register.
         self._instructions: dict[Any, _Instruction] = {}  # Equal ones are made only once.
         self._outputs: list[tuple[Value, list[int]]] = []
         # After `finish`, the constants that must follow the other operands.
         self.constants: list[np.ndarray] = []
 
     def operand(self, dtype: str, is_whole: bool = True) -> Value:
-        self._operands += 1
+        self._operands, self._widest = self._operands + 1, max(self._widest, _size(dtype))
         return Value(_Operand(self._operands - 1, is_whole), dtype, dtype)
 
     def constant(self, number: Any, dtype: str) -> Value:
@@ -153,12 +154,11 @@ class Assembler:
         self._outputs.append((x, [*map(_primitives().__getitem__, names), bits]))
 
     def _copy_bare_operands(self) -> None:
-        """One output may write over an operand before another has read it."""
-        for i, (x, rest) in enumerate(self._outputs if len(self._outputs) > 1 else []):
-            if isinstance(x.origin, _Operand) and x.held == computed_in(x.held):
+        """A stored output may be written over an operand before a reduction has read that."""
+        stores = any(rest == _STORE for _, rest in self._outputs)
+        for i, (x, rest) in enumerate(self._outputs):
+            if stores and rest != _STORE and isinstance(x.origin, _Operand):
                 self._outputs[i] = self._emit(f"to {x.held} from {x.held}", (x,), x.held), rest
-            elif isinstance(x.origin, _Operand):
-                self._outputs[i] = self._held_in(self._held_in(x, "int64"), x.held), rest
 
     def _needed(self) -> tuple[list[_Instruction], dict[Any, Any]]:
         """The instructions that lead to an output, and the last reader of each value."""
@@ -197,7 +197,9 @@ class Assembler:
             if type(origin) is bytes:
                 register[origin, held] = self._operands + len(self.constants)
                 self.constants.append(np.frombuffer(origin, held).reshape(()))
-        total, free, words = self._operands + len(self.constants), [], []
+        total = self._operands + len(self.constants)
+        free: list[int] = []
+        words: list[int] = []
         stored = {x.origin: i for i, (x, rest) in enumerate(self._outputs) if rest == _STORE}
         for own in instructions:
             if not free:
@@ -215,7 +217,7 @@ class Assembler:
             COSTS.get(part, 1) for own in instructions for part in own.name.split()[0].split(",")
         )
         cycles = _CYCLES_OF_AN_ADDITION * (cost + 2 * (self._operands + len(self._outputs)))
-        widest = max(4, *(_size(held) for _, held in last_reader))
+        widest = max(self._widest, *(_size(held) for _, held in last_reader))
         head = total, widest, len(instructions), np.float64(cycles).view("int64")
         return np.array([*head, *words], "int64")
 

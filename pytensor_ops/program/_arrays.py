@@ -82,7 +82,7 @@ def view(x: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0
     return x.viewed(x.pointer + offset, tuple(shape), tuple(strides))
 
 
-def is_dense(x: Array) -> bool:
+def is_dense(x: Any) -> bool:
     strides, size = dense_layout(x.shape, x.dtype.itemsize)
     if x.strides == strides or not size:
         return True

@@ -55,6 +55,22 @@ def test_a_fused_graph_is_one_step_and_needs_no_arena():
     assert steps_of(function) == 1 and function.vm.arena.size == 0
 
 
+def test_a_sum_beside_a_result_that_takes_its_operands_memory(rng):
+    def build(x):
+        y = x @ x
+        return [(y * 2) @ x, y.sum()]
+
+    NATIVE_MODE.compare(build, rng.random((64, 64)), mode=NATIVE_MODE.as_is)
+
+
+def test_a_wide_operand_that_the_loop_does_not_read(rng):
+    x, wide = pt.fvector(), pt.dvector()
+    total = (wide**0).astype(x.dtype) * x + x * x
+    values = rng.random(1001, "float32"), rng.random(1001)
+    result = compiled([x, wide], total, NATIVE_MODE.as_is)(*values)
+    assert_same([result], [values[0] + values[0] ** 2])
+
+
 def test_a_replay_allocates_only_what_it_returns():
     x, w = pt.matrix(), pytensor.shared(np.ones((300, 300)))
     loss = pt.tanh(pt.tanh(x @ w) @ w).sum()

@@ -149,7 +149,7 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
                 continue
             if (source := broadcasts.get(variable)) is not None:
                 results.append(
-                    broadcast_to(inputs[source] if type(source) is int else source, shape)
+                    broadcast_to(inputs[source] if isinstance(source, int) else source, shape)
                 )
                 continue
             results.append(result := NativeArray.empty(own, dtype_of(variable)))
