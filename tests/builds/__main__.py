@@ -17,7 +17,9 @@ SANITIZERS += (
 )
 # Every test of the CPU kernels that has nothing to compile around them, and one of each linker.
 TESTS = [
+    "tests/native",
     "tests/ops",
+    "tests/program",
     "tests/every_op/test_errors.py",
     "tests/rewrites/test_accelerate.py",
     "tests/rewrites/test_products.py",
@@ -26,7 +28,7 @@ TESTS = [
 CHOSEN = (
     "perform or test_conv_algorithms and not numba or test_lrn and test_linkers and not jax"
     " or same_bits_on or huge_filter or signals_long or random_matrices or random_stacks"
-    " or filling_vectors or not_staged or spans_an_axis"
+    " or filling_vectors or not_staged or spans_an_axis or native and not fork_and"
 )
 
 
