@@ -26,10 +26,7 @@ import pytensor_ops as po
 LEARNING_RATE = 3e-3
 
 
-def train(
-    network: Network, data: ClutteredDigits, steps: int, title: str, mode: str | None
-) -> None:
-    print(f"{title}: compiling (slow only the first time)", flush=True)
+def train(network: Network, data: ClutteredDigits, steps: int, title: str, mode: str) -> None:
     step = compile_step(network, mode)
     step(*data.sample(network.rng, BATCH), np.float32(0))
     start = time.perf_counter()
@@ -42,7 +39,7 @@ def train(
     print(f"{title}: trained in {time.perf_counter() - start:.0f} s")
 
 
-def look(network: Network, images: np.ndarray, mode: str | None) -> list[np.ndarray]:
+def look(network: Network, images: np.ndarray, mode: str) -> list[np.ndarray]:
     """The predicted labels, and each glimpse with its location and scale."""
     outputs = [network.logits, network.glimpse, network.location, network.scale]
     logits, *others = pytensor.function([network.images], outputs, mode=mode)(images)
@@ -80,8 +77,8 @@ def main() -> None:
     if not options.picture.parent.is_dir():
         parser.error("the folder of --picture must exist")
     # This is all that differs between the two: `po.shared` parameters stay wherever the step runs.
-    mode = "CUDA" if options.device == "cuda" else None
-    if mode:
+    mode = "CUDA" if options.device == "cuda" else "NATIVE"
+    if mode == "CUDA":
         try:
             po.cuda.devices()
         except RuntimeError as error:

@@ -18,7 +18,7 @@ THEANO = [f"theano.{name}" for name in (*po.theano.nnet.__all__, *po.theano.pool
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("page", ["README.md", "docs/own-op.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/native.md", "docs/own-op.md"])
 def test_examples_print_what_they_say(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     promised = re.findall(r"^print\(.*\)  # (.*)$", "".join(blocks), re.MULTILINE)
@@ -47,10 +47,7 @@ def test_the_reference_names_every_function():
 @pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     picture = tmp_path / "glimpses.png"
-    # Uncompiled, as compiling would take longer than these few steps.
-    options = dict(
-        PYTENSOR_FLAGS="linker=py,optimizer_excluding=fusion,cxx=", MPLCONFIGDIR=str(tmp_path)
-    )
+    options = dict(MPLCONFIGDIR=str(tmp_path))
     output = python("examples/attention_digits.py", "--steps=400", "--picture", picture, **options)
     learned, fixed = map(float, re.findall(r"([\d.]+)%", output))
     assert learned > 60 and learned > fixed + 15
