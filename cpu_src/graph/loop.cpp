@@ -200,7 +200,8 @@ class Worker {
     to.held = from;
     // A primitive would read a partial chunk to its end.
     const bool is_whole = from.count() % kChunk == 0 || loop_.program.n_instructions == 0;
-    to.value = is_whole && from.is_dense() ? Block{from.data, -1} : from.read_into(to.own);
+    const bool is_direct = is_whole && from.is_dense() && !to.is_constant;
+    to.value = is_direct ? Block{from.data, -1} : from.read_into(to.own);
   }
 
   void want(const char* data) {
