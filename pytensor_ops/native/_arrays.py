@@ -107,21 +107,31 @@ def _as_words(x: NativeArray) -> NativeArray:
     return words
 
 
+class LoopProgram(NamedTuple):
+    words: NativeArray
+    constants: list[NativeArray]  # They follow its other operands.
+
+    @classmethod
+    def of(cls, code: Assembler) -> "LoopProgram":
+        words = NativeArray.from_host(code.finish())
+        return cls(words, list(map(NativeArray.from_host, code.constants)))
+
+
 @cache
-def _conversion(to: str, source: str) -> NativeArray:
+def _conversion(to: str, source: str) -> LoopProgram:
     code = Assembler()
     code.store(code.cast(code.operand(source), to) if to != source else code.operand(source))
-    return NativeArray.from_host(code.finish())
+    return LoopProgram.of(code)
 
 
 @cache
-def _addition(to: str, source: str) -> NativeArray:
+def _addition(to: str, source: str) -> LoopProgram:
     code = Assembler()
     total = code.arithmetic(
         "add", np.result_type(to, source).name, *map(code.operand, (to, source))
     )
     code.store(code.cast(total, to))
-    return NativeArray.from_host(code.finish())
+    return LoopProgram.of(code)
 
 
 def record(
@@ -146,7 +156,7 @@ def run_kernel(
 
 
 def run_loop(
-    program: NativeArray,
+    program: LoopProgram,
     shape: Shape,
     operands: Sequence[NativeArray],
     outputs: Sequence[NativeArray],
@@ -155,8 +165,9 @@ def run_loop(
     if 0 not in shape:
         stored = [i for i, y in enumerate(outputs) if y.shape == shape]
         pairs = [(i, 2 + k) for i in stored for k, x in enumerate(operands) if x.shape == shape]
-        domain = NativeArray.outline(shape, program.dtype)
-        run_kernel(_LOOP, [program, domain, *operands], outputs, pairs)
+        constants = [view(x, (1,) * len(shape), (0,) * len(shape)) for x in program.constants]
+        domain = NativeArray.outline(shape, program.words.dtype)
+        run_kernel(_LOOP, [program.words, domain, *operands, *constants], outputs, pairs)
 
 
 def copy_call(to: View, source: View) -> KernelCall:
@@ -164,7 +175,7 @@ def copy_call(to: View, source: View) -> KernelCall:
     word = np.dtype(f"u{min(source.dtype.itemsize, 8)}")
     shape = (source.buffer.size // word.itemsize,)
     to, source = (View(x.buffer, 0, word, shape, (word.itemsize,)) for x in (to, source))
-    program, domain = _conversion(word.name, word.name), NativeArray.outline(shape, word)
+    program, domain = _conversion(word.name, word.name).words, NativeArray.outline(shape, word)
     return KernelCall(_LOOP, [program.recorded(), domain.recorded(), source], [to], (), None)
 
 

@@ -36,7 +36,7 @@ class Kernel:
         may_fail: bool = False,
     ) -> None:
         self.may_fail = may_fail
-        self._texts: Sequence[Any] = operation.encode(), (function or operation).encode(), options
+        self._texts: list[Any] = [operation.encode(), (function or operation).encode(), options]
         addresses = (ctypes.cast(text, ctypes.c_void_p).value or 0 for text in self._texts)
         self._head = (action, *addresses, len(options) // RECORD_BYTES)
 

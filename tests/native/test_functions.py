@@ -5,6 +5,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy import special
 
+from pytensor_ops.program._steps import KERNEL_TYPES
 from tests.support.backends import Backend, symbols
 from tests.support.modes import NATIVE_MODE, assert_same
 
@@ -96,6 +97,16 @@ def test_special_functions_are_scipys(count, dtype):
             np.testing.assert_allclose(
                 result, own.astype(dtype), 8 * np.finfo(dtype).eps, err_msg=name
             )
+
+
+@pytest.mark.parametrize("to", ["bool", "uint8", "int64", "float32"])
+def test_writing_a_slice_converts_from_any_type(to):
+    given = [np.array([0, 1, 2, 3]).astype(dtype) for dtype in sorted(KERNEL_TYPES)]
+    x, *others = inputs = symbols(values := [np.array([1, 0, 0, 1, 1], to), *given])
+    outputs = [write(y) for y in others for write in (x[1:].set, x[1:].inc)]
+    results = NATIVE_MODE.compiled(inputs, outputs, NATIVE_MODE.as_is)(*values)
+    tails = [tail for y in given for tail in (y, values[0][1:] + y)]
+    assert_same(results, [np.append(values[0][:1], tail.astype(to)) for tail in tails])
 
 
 def test_a_float32_sum_is_taken_in_float64():

@@ -11,7 +11,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 
 from pytensor_ops import _compat
 from pytensor_ops.native import _scalar
-from pytensor_ops.native._arrays import NativeArray, run_loop
+from pytensor_ops.native._arrays import LoopProgram, NativeArray, run_loop
 from pytensor_ops.native._assembler import Assembler, Value
 from pytensor_ops.native._expressions import (
     FOLDS,
@@ -62,8 +62,7 @@ def _limits(dtype: str) -> tuple[int, int]:
 
 
 class _Assembled(NamedTuple):
-    program: NativeArray | None
-    constants: list[NativeArray]  # They follow its other operands.
+    program: LoopProgram | None
     # Outputs that need no computing, such as zeros: a constant, or the position of a leaf.
     broadcasts: dict[Variable, NativeArray | int]
 
@@ -76,9 +75,6 @@ def _assemble(op: Loop) -> _Assembled:
     def value(v: Any) -> Any:
         return code.constant(v.data.item(), v.dtype) if is_scalar_constant(v) else values.get(v)
 
-    def array(x: Any) -> NativeArray:
-        return NativeArray.from_host(np.reshape(x, (1,) * len(op.pattern)))
-
     for node in op.nodes:
         if not is_reduction(node):
             operands = list(map(value, node.inputs))
@@ -89,13 +85,13 @@ def _assemble(op: Loop) -> _Assembled:
         if is_reduction(variable.owner):
             _emit_fold(code, variable.owner, value(variable.owner.inputs[0]))
         elif (x := values[variable]).constant is not None:
-            broadcasts[variable] = array(x.constant.astype(variable.dtype))
+            broadcasts[variable] = NativeArray.from_host(np.array(x.constant, variable.dtype))
         elif x in leaves:
             broadcasts[variable] = leaves.index(x)
         else:
             code.store(x)
-    program = NativeArray.from_host(code.finish()) if len(broadcasts) < len(op.stored) else None
-    return _Assembled(program, list(map(array, code.constants)), broadcasts)
+    program = LoopProgram.of(code) if len(broadcasts) < len(op.stored) else None
+    return _Assembled(program, broadcasts)
 
 
 def _refuse(node: Group, shapes: Sequence[Shape]) -> None:
@@ -124,7 +120,7 @@ def _reduction_of_nothing(node: Apply, result: NativeArray, shape: Shape) -> Non
 
 @lower.register
 def _loop(op: Loop, node: Group, context: Context) -> Step:
-    program, constants, broadcasts = _assemble(op) if op.stored else (None, [], {})
+    program, broadcasts = _assemble(op) if op.stored else (None, {})
     patterns, rank = list(map(pattern_of, node.inputs)), len(op.pattern)
 
     @lru_cache(32)
@@ -160,7 +156,7 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
                 result = transpose(result, ["x" if d in axes else next(kept) for d in range(rank)])
             written.append(result)
         if program:
-            run_loop(program, shape, [*inputs[: len(op.leaves)], *constants], written)
+            run_loop(program, shape, inputs[: len(op.leaves)], written)
         return results
 
     return Step(run, as_they_are=range(len(op.leaves), len(node.inputs)), may_view=True)
