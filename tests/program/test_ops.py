@@ -350,6 +350,11 @@ def test_any_other_op_runs_on_the_host_with_one_warning(ours, rng):
         ours.compiled([x := pt.matrix()], build(x))
 
 
+def test_a_join_of_types_without_kernels(ours):
+    with pytest.warns(UserWarning, match="Join"):
+        ours.compare(lambda *xs: [pt.join(0, *xs)], np.ones(2), np.array([1j]), mode=ours.name)
+
+
 def test_gradients_that_are_scalar_loops(ours):
     """That of hyp2f1 has more operands than its own `perform` takes."""
     a, z = inputs = pt.vectors("az")

@@ -99,6 +99,8 @@ def _diagonal(op: basic.ExtractDiag, node: Apply, context: Context) -> Step:
 @lower.register
 def _join(op: basic.Join, node: Apply, context: Context) -> Step:
     dtype = dtype_of(node.outputs[0])
+    if converted := [v for v in node.inputs if v.ndim and dtype_of(v) != dtype]:
+        context.device.require_kernels([*converted, *node.outputs])
     if (fixed := _compat.fixed_axis(op)) is not None:
         return Step(lambda *arrays: [concatenate(arrays, fixed, dtype)])
     return Step(lambda axis, *arrays: [concatenate(arrays, int(axis), dtype)], from_host=[0])
