@@ -61,6 +61,13 @@ class Device:
         """Calls `fail` if a scalar on the device is false, now or at the next `settle`."""
         raise NotImplementedError
 
+    def is_true(self, condition: Any) -> bool:
+        """For a scalar in any place."""
+        if not isinstance(condition, Array):
+            return bool(condition)
+        self.settle()
+        return bool(condition.get())
+
     def require_kernels(self, variables: Sequence[Variable]) -> None:
         """Raises NotImplementedError unless kernels can compute with these variables' types."""
         for variable in variables:

@@ -162,6 +162,19 @@ def test_sizes_that_depend_on_the_data():
     assert not plans_of(function)
 
 
+def test_a_branch_is_replayed_for_any_true_condition():
+    x, condition = pt.vector(), pt.dscalar()
+    function = compiled([x, condition], pytensor.ifelse(condition, x + 1, -x))
+    assert [function([1], k).item() for k in range(20)] == [-1] + [2] * 19
+    assert plans_of(function)
+
+
+def test_a_fill_whose_rows_end_in_a_tile_of_one_element():
+    x, width = pt.matrix(), 48 * 512 + 1
+    result = compiled([x], x[:, :width].set(7))(np.zeros((40, width + 1)))
+    assert (result[:, :width] == 7).all() and not result[:, width].any()
+
+
 def test_one_plan_serves_every_minibatch():
     data, i, x = pytensor.shared(np.arange(100.0)), pt.lscalar(), pt.vector()
     function = compiled([i], x.sum(), givens={x: data[i * 2 : (i + 1) * 2]})

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pytensor_ops.native._arrays import NativeArray
 from pytensor_ops.native._fusion import fused_order
 from pytensor_ops.native._lower import (  # noqa: F401
@@ -15,6 +17,7 @@ from pytensor_ops.native._lower import (  # noqa: F401
     random,
 )
 from pytensor_ops.native._lower._base import lower
+from pytensor_ops.program._arrays import astype
 from pytensor_ops.program._graph import Graph, Node
 from pytensor_ops.program._steps import Context, Device, Step
 
@@ -34,5 +37,10 @@ class NativeDevice(Device):
         return python.performed(node)
 
     def require(self, condition: Any, fail: Callable[[], Any]) -> None:
-        if not condition.get():
+        if not self.is_true(condition):
             fail()
+
+    def is_true(self, condition: Any) -> bool:
+        # A replay then checks only the truth, and not the very number.
+        is_array = isinstance(condition, NativeArray)
+        return super().is_true(astype(condition, np.dtype("bool")) if is_array else condition)

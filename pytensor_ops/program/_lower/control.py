@@ -40,13 +40,12 @@ def _call(op: OpFromGraph, node: Apply, context: Context) -> Step:
 def _choose(op: Branches, node: Group, context: Context) -> Step:
     places, unmoved = passed_in(node, context)
     if_true, if_false = (context.compile(graph, places[1:]) for graph in (op.if_true, op.if_false))
-    return Step(
-        lambda condition, *given: (if_true if condition else if_false)(*given),
-        from_host=[0],
-        as_they_are=unmoved,
-        gives=[Place.EITHER] * len(node.outputs),
-        may_view=True,
-    )
+
+    def run(condition: Any, *given: Any) -> Any:
+        return (if_true if context.device.is_true(condition) else if_false)(*given)
+
+    gives = [Place.EITHER] * len(node.outputs)
+    return Step(run, as_they_are=[0, *unmoved], gives=gives, may_view=True)
 
 
 @lower.register

@@ -79,10 +79,8 @@ def _scan(op: Scan, node: Apply, context: Context) -> Step:
                 if buffers[k].shape[0]:
                     _store(buffers[k], done + row, device.on_device(value))
             carried, done = results[len(writes) : len(writes) + len(untraced)], done + 1
-            if info.as_while:
-                device.settle()
-                if results[-1].get() if isinstance(results[-1], Array) else results[-1]:
-                    break
+            if info.as_while and device.is_true(results[-1]):
+                break
         if not done:
             unseen = node.outputs[len(recurrent) : len(firsts)]
             return [*buffers, *(empty((0,) * v.ndim, dtype_of(v)) for v in unseen), *carried]
