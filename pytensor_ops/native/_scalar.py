@@ -147,7 +147,8 @@ def has_primitives(op: Any, variables: Sequence[Any]) -> bool:
         return False
     if isinstance(op, Composite):
         return all(has_primitives(n.op, [*n.inputs, *n.outputs]) for n in op.fgraph.apply_nodes)
-    name = name_of(op)
+    if (name := name_of(op)) in _BITWISE and variables[-1].dtype.startswith("float"):
+        return False  # PyTensor gives that type to int64 & uint64.
     return name in _OWN or (name in _SPECIAL and bool(_scipy_function(_SPECIAL[name])))
 
 
@@ -163,6 +164,8 @@ def cost_of(op: Any) -> int:
 def _single(code: Assembler, name: str, dtype: str, operands: Sequence[Value]) -> Value:
     if name in _FORMULAS:
         return _FORMULAS[name](code, dtype, *operands)
+    if name in ("Abs", "Sign") and dtype == "uint64":  # Their primitives would see a sign bit.
+        return operands[0] if name == "Abs" else code.cast(operands[0], "bool")
     if name in _COMPARISONS:
         primitive, is_reversed = _COMPARISONS[name]
         return code.comparison(primitive, *(operands[::-1] if is_reversed else operands))

@@ -124,7 +124,7 @@ def test_integers_wrap_and_compare_as_numpys(dtype):
 
     def formulas(a, b, xp):
         wrapped = [a + b, a - b, a * b, (a * b) // b, a % b, xp.maximum(a + b, b), ~a, (a + b) < b]
-        return [*wrapped, a.max(), a.argmax(), a.sum(), a.astype("float32")]
+        return [*wrapped, a.max(), a.argmax(), a.sum(), a.astype("float32"), abs(a), xp.sign(a)]
 
     function = NATIVE_MODE.compiled(
         inputs := symbols([a, b]), formulas(*inputs, pt), NATIVE_MODE.as_is
