@@ -36,29 +36,29 @@ _COMPARISONS = {
 }
 # For integers, and for truth values.
 _BITWISE = {"AND": ("and", "multiply"), "OR": ("or", "maximum"), "XOR": ("xor", "unequal")}
-# In scipy.special, under the same name in lower case.
-_SCIPY = (
-    "BetaInc BetaIncInv Erfcinv Erfcx Erfinv Gamma GammaInc GammaIncC GammaIncCInv GammaIncInv "
-    "GammaLn Hyp2F1 I0 I1 Ive J0 J1 Jv Kve Owens_t Psi"
-)
-_SPECIAL = {name: name.lower() for name in _SCIPY.split()} | {"NdtriExp": "ndtri_exp"}
 
 
 @cache
-def _scipy_function(name: str) -> int:
-    """The address of its form for doubles, from the table that Cython modules share."""
+def _scipy_address(name: str, operands: int) -> int:
+    """That of its form for doubles, from the table that Cython modules share; or else 0."""
     from scipy.special import cython_special
 
-    signature_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    wanted = b"double (" + b"double, " * operands + b"int __pyx_skip_dispatch)"
+    takes = ctypes.py_object, ctypes.c_char_p
+    matches = ctypes.PYFUNCTYPE(ctypes.c_int, *takes)(("PyCapsule_IsValid", ctypes.pythonapi))
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, *takes)(("PyCapsule_GetPointer", ctypes.pythonapi))
     for key, capsule in cython_special.__pyx_capi__.items():
-        if re.fullmatch(rf"(__pyx_fuse_\d+)?{name}", key):
-            signature = signature_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-            if re.fullmatch(rb"double \((double, )+int __pyx_skip_dispatch\)", signature):
-                return int(
-                    address_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
-                )
+        if re.fullmatch(rf"(__pyx_fuse_\d+)?{name}", key) and matches(capsule, wanted):
+            return int(unwrap(capsule, wanted))
     return 0
+
+
+def _scipy_function(op: Any) -> int:
+    """For an Op that we have no primitive for, and that names its function. PyMC has some too."""
+    path, operands, results = getattr(op, "nfunc_spec", None) or ("", 0, 0)
+    module, _, name = path.rpartition(".")
+    is_scipys = module == "scipy.special" and results == 1 and name_of(op) not in _OWN
+    return _scipy_address(name, operands) if is_scipys else 0
 
 
 def _power(code: Assembler, dtype: str, base: Value, exponent: Value) -> Value:
@@ -149,19 +149,20 @@ def has_primitives(op: Any, variables: Sequence[Any]) -> bool:
         return all(has_primitives(n.op, [*n.inputs, *n.outputs]) for n in op.fgraph.apply_nodes)
     if (name := name_of(op)) in _BITWISE and variables[-1].dtype.startswith("float"):
         return False  # PyTensor gives that type to int64 & uint64.
-    return name in _OWN or (name in _SPECIAL and bool(_scipy_function(_SPECIAL[name])))
+    return name in _OWN or bool(_scipy_function(op))
 
 
 def cost_of(op: Any) -> int:
     """In additions, roughly."""
     if isinstance(op, Composite):
         return sum(cost_of(node.op) for node in op.fgraph.apply_nodes)
-    if (name := name_of(op)) in _SPECIAL or name == "TriGamma":
+    if (name := name_of(op)) == "TriGamma" or _scipy_function(op):
         return COSTS["scipy"]
     return {"Second": 0, "Log1mexp": 32}.get(name, COSTS.get(_PRIMITIVES.get(name, ""), 1))
 
 
-def _single(code: Assembler, name: str, dtype: str, operands: Sequence[Value]) -> Value:
+def _single(code: Assembler, op: Any, dtype: str, operands: Sequence[Value]) -> Value:
+    name = name_of(op)
     if name in _FORMULAS:
         return _FORMULAS[name](code, dtype, *operands)
     if name in ("Abs", "Sign") and dtype == "uint64":  # Their primitives would see a sign bit.
@@ -172,8 +173,7 @@ def _single(code: Assembler, name: str, dtype: str, operands: Sequence[Value]) -
     if name in _ROUNDINGS:
         [x] = operands
         return code.arithmetic(_ROUNDINGS[name], x.dtype, x) if x.dtype.startswith("float") else x
-    if name in _SPECIAL:
-        function = _scipy_function(_SPECIAL[name])
+    if function := _scipy_function(op):
         return code.arithmetic(f"scipy {len(operands)}", "float64", *operands, function=function)
     if name in _BITWISE and dtype == "bool":
         return reduce(lambda a, b: code.logic(_BITWISE[name][1], a, b), operands)
@@ -187,7 +187,7 @@ def emit(code: Assembler, op: Any, operands: Sequence[Any], outputs: Sequence[An
     """The values of a scalar Op's `outputs`."""
     if not isinstance(op, Composite):
         dtype = outputs[0].dtype
-        return [code.cast(_single(code, name_of(op), dtype, operands), dtype)]
+        return [code.cast(_single(code, op, dtype, operands), dtype)]
     values = dict(zip(op.fgraph.inputs, operands, strict=True))
 
     def value(v: Any) -> Any:
