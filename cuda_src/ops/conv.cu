@@ -185,8 +185,8 @@ class Sums {
         column_(p.c_column != 1 ? thread / kRowThreads : thread % kColumnThreads) {}
 
   PO_DEVICE void multiply(const Slab<T, Shape>& slab) {
-    // Where the sums fill half the registers, loading many steps ahead would spill them.
-    constexpr int kUnrolled = sizeof(T) == 8 && TM * TN >= 32 ? 2 : Shape::K;
+    // Where the sums fill half the registers, loading later steps ahead would spill them.
+    constexpr int kUnrolled = sizeof(T) == 8 && TM * TN >= 32 ? 1 : Shape::K;
 #pragma unroll kUnrolled
     for (int k = 0; k < Shape::K; ++k) {
       T a[TM], b[TN];
