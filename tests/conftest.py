@@ -35,7 +35,11 @@ collect_ignore = NEED_NEWER_PYTHON if sys.version_info < (3, 12) else []
 OF_NATIVE_CODE = {f"test_{name}" for name in ("conv_algorithms", "install", "kernels", "simulator")}
 # Of these, the tests that run CUDA.
 OF_KERNELS = {
-    f"test_{name}" for name in ("declarations", "derivatives", "errors", "libraries", "runtime")
+    f"test_{name}"
+    for name in (
+        *("declarations", "derivatives", "errors", "generated"),
+        *("libraries", "linkers", "random_graphs", "runtime"),
+    )
 }
 COMPILING = {"numba", "c", "cvm", "cuda-numba", "cuda-c", "jax", "pytorch"}
 
@@ -54,22 +58,28 @@ def pytest_sessionstart(session):
     c_prelude.precompile()
 
 
+def parameters_of(item):
+    chosen = item.callspec.params.values() if hasattr(item, "callspec") else []
+    return {value.lower() for value in chosen if isinstance(value, str)}
+
+
 def once_is_enough(item):
     """Whether a second version of PyTensor would add little to what the other tests show."""
-    name, of_one_op = item.name.partition("[")[0], item.path.parent.name == "ops"
+    of_one_op = item.path.parent.name == "ops"
     if item.path.stem in OF_NATIVE_CODE:
         return True
     if item.get_closest_marker("cuda"):
-        return of_one_op or item.path.stem in OF_KERNELS or name.startswith("test_one_function")
-    # test_linkers.py takes each Op through both linkers too. Only one Python has PyTorch.
-    repeats = name == "test_linkers" or "[perform" in item.name
+        return of_one_op or item.path.stem in OF_KERNELS
+    # test_linkers.py takes each Op through the linkers too. Only one Python has PyTorch, and an
+    # optimiser's work in place depends on PyTensor's version.
+    compiles = parameters_of(item) & {"numba", "c"} and item.path.stem != "test_optim"
+    repeats = compiles or item.originalname == "test_linkers" or "[perform" in item.name
     return of_one_op and repeats and not item.get_closest_marker("pytorch")
 
 
 def is_slow(item):
     """Beside the marked tests: those with other packages, and repeats under a compiling linker."""
-    chosen = item.callspec.params.values() if hasattr(item, "callspec") else []
-    names = {value.lower() for value in chosen if isinstance(value, str)}
+    names = parameters_of(item)
     # These two take every Op through such a linker.
     if item.path.stem == "test_linkers" and names & {"numba", "c"}:
         return False

@@ -27,6 +27,7 @@ def fixtures():
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_a_function_compiled_for_the_gpu_stays_there():
     for path in fixtures():
         stored = pickle.loads(gzip.decompress(path.read_bytes()))

@@ -151,6 +151,7 @@ def test_equal_ops_merge_and_different_ones_do_not(linker):
 
 @pytest.mark.usefixtures("plain_inner_graphs")
 @each_family
+@pytest.mark.slow
 def test_inside_scan(device, family):
     x, *others = values = family.values()
     sequence, *rest = inputs = symbols([np.stack([x, 2 * x]), *others])

@@ -28,4 +28,5 @@ def test_densities_have_kernels_in_the_native_mode():
         ours, theirs = (pytensor.function(*graph, mode=m)([0.1, 0.2], 0.3, 0.4) for m in modes)
         print(np.abs(np.hstack(ours) / np.hstack(theirs) - 1).max())
     """
-    assert float(script(source)) < 1e-9
+    # Or else PyMC would compile small graphs of its own, which takes long.
+    assert float(script(source, PYTENSOR_FLAGS="linker=py,cxx=")) < 1e-9

@@ -167,6 +167,7 @@ FORCED = {
 
 
 @pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.slow
 def test_auto_stays_within_its_error_bound(name, dtype):
     algorithm, *shapes, options = CHOSEN[name]
     for isa in library.available_isas():
