@@ -17,6 +17,13 @@ struct Validation : Entry<void(const po_call&)> {
   Validation(const char* operation, void (*infer)(const po_call&));
 };
 
+// Validates an operation whose outputs are all like input 0. A gradient has dy as input 1.
+inline void infer_like_input(const po_call& call) {
+  const po_tensor& x = call.inputs[0];
+  const Shape shape = call.n_inputs > 1 ? require_like(call.inputs[1], kUpstream, x.dtype, x) : x;
+  for (int i = 0; i < call.n_outputs; ++i) set_output(call, i, x.dtype, shape);
+}
+
 // Calls body(T{}) for the float type T of a tensor.
 template <class Body>
 void with_float_type(const po_tensor& tensor, const Body& body) {

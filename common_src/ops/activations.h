@@ -12,14 +12,8 @@ struct RectifierParams {
 };
 
 // Inputs: x, or for a gradient y and dy. Every output is like x.
-inline void infer(const po_call& call) {
-  const po_tensor& x = call.inputs[0];
-  const Shape shape = call.n_inputs > 1 ? require_like(call.inputs[1], kUpstream, x.dtype, x) : x;
-  for (int i = 0; i < call.n_outputs; ++i) set_output(call, i, x.dtype, shape);
-}
-
-PO_VALIDATION("relu", infer);
-PO_VALIDATION("relu_grad", infer);
-PO_VALIDATION("sincos", infer);
+PO_VALIDATION("relu", infer_like_input);
+PO_VALIDATION("relu_grad", infer_like_input);
+PO_VALIDATION("sincos", infer_like_input);
 
 }  // namespace po::activations

@@ -68,14 +68,8 @@ struct Params {
 };
 
 // Inputs: x, and for the gradient dy.
-inline void infer(const po_call& call) {
-  const po_tensor& x = call.inputs[0];
-  const Shape shape = call.n_inputs > 1 ? require_like(call.inputs[1], kUpstream, x.dtype, x) : x;
-  set_output(call, 0, x.dtype, shape);
-}
-
-PO_VALIDATION("gelu", infer);
-PO_VALIDATION("gelu_grad", infer);
+PO_VALIDATION("gelu", infer_like_input);
+PO_VALIDATION("gelu_grad", infer_like_input);
 
 }  // namespace po::gelu
 #endif

@@ -25,14 +25,8 @@ struct ChannelWindow : ChannelView {
 };
 
 // Inputs: x, and for the gradient dy.
-inline void infer(const po_call& call) {
-  const po_tensor& x = call.inputs[0];
-  const Shape shape = call.n_inputs > 1 ? require_like(call.inputs[1], kUpstream, x.dtype, x) : x;
-  set_output(call, 0, x.dtype, shape);
-}
-
-PO_VALIDATION("lrn", infer);
-PO_VALIDATION("lrn_grad", infer);
-PO_VALIDATION("channel_window_sum", infer);
+PO_VALIDATION("lrn", infer_like_input);
+PO_VALIDATION("lrn_grad", infer_like_input);
+PO_VALIDATION("channel_window_sum", infer_like_input);
 
 }  // namespace po::lrn
