@@ -8,7 +8,7 @@ import numpy as np
 from pytensor_ops._native.options import pack
 from pytensor_ops.native._arrays import NativeArray, run_kernel
 from pytensor_ops.native._encoding import Kernel
-from pytensor_ops.program._arrays import Shape, astype, broadcast_to, copy, dense, transpose
+from pytensor_ops.program._arrays import Shape, astype, broadcast_to, dense, transpose
 from pytensor_ops.program._lower.indexing import by_key
 
 _INT = np.dtype("int64")
@@ -53,5 +53,5 @@ def scatter(rest: NativeArray, keys: NativeArray, y: NativeArray, how: str) -> N
         gather(old := y.empty(y.shape, rest.dtype), rest, keys)
         old.add(y)
         y = old
-    y, rest, keys = _aligned(y if y.dtype == rest.dtype else copy(y, rest.dtype), rest, keys)
+    y, rest, keys = _aligned(astype(y, rest.dtype), rest, keys)
     run_kernel(_ADD if how == "add" else _SET, [y, keys], [rest])
