@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import tarfile
 
 import pytest
 
@@ -31,7 +32,12 @@ def test_installed_package(tmp_path):
     clone = tracked_copy(tmp_path)
     # This builds an sdist, and the wheel from that.
     python("-m", "build", "--no-isolation", cwd=clone, **QUICK_BUILD)
-    [wheel] = (clone / "dist").glob("*.whl")
+    [sdist], [wheel] = ((clone / "dist").glob(kind) for kind in ("*.tar.gz", "*.whl"))
+    # Some CUDA files are only compiled at run time, so the build would not miss them.
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    for folder in ("common_src", "cpu_src", "cuda_src"):
+        assert {str(path.relative_to(clone)) for path in (clone / folder).rglob("*.*")} <= packed
     python(*PIP, "--target", tmp_path / "site", wheel, cwd=tmp_path)
     shutil.rmtree(clone)
     check_installed(tmp_path / "site", [])
