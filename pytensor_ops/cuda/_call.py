@@ -1,6 +1,5 @@
 """One call of a function in the "CUDA" mode: its inputs, its outputs and its updates."""
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -51,12 +50,7 @@ class Call:
         }
         planner = Planner(device)
         self.program = planner.plan(Graph(fgraph.inputs, fgraph.outputs, overwritten), self.places)
-        if planner.performed:
-            names = "; ".join(dict.fromkeys(planner.performed))
-            if linker.strict:
-                raise NotImplementedError(f"the strict CUDA mode has no kernel for: {names}")
-            message = f"the CUDA mode runs these Ops on the host, which costs transfers: {names}"
-            warnings.warn(message, stacklevel=2)
+        planner.report_fallbacks("CUDA", "on the host, which costs transfers")
 
     def _stored(self, i: int, cell: Storage, gpu: _device.Gpu) -> DeviceArray:
         array = cell.on_device()

@@ -1,7 +1,6 @@
 """One call of a function in the "NATIVE" mode: it replays a plan, or else steps and records."""
 
 import threading
-import warnings
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -65,11 +64,7 @@ class Call:
         planner = Planner(NativeDevice(linker))
         graph = Graph(fgraph.inputs, fgraph.outputs, updated)
         self.program = planner.plan(graph, [Place.DEVICE] * len(cells))
-        if planner.performed:
-            names = "; ".join(dict.fromkeys(planner.performed))
-            if linker.strict:
-                raise NotImplementedError(f"the strict NATIVE mode has no kernel for: {names}")
-            warnings.warn(f"the NATIVE mode runs these Ops in Python: {names}", stacklevel=2)
+        planner.report_fallbacks("NATIVE", "in Python")
         self.are_arrays = list(map(is_array, fgraph.inputs))
         self.has_others = not all(self.are_arrays)
         self.scalar_outputs = [

@@ -1,5 +1,6 @@
 """Turns a graph into a Program: a step for each node, and a transfer wherever one is needed."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,6 +91,13 @@ class Planner:
         outputs = list(map(slots.find, graph.outputs))
         gives = [slots.places[variable] for variable in graph.outputs]
         return Program(slots.instructions, slots.first_values, outputs, gives)
+
+    def report_fallbacks(self, mode: str, where: str) -> None:
+        """Warns of the Ops that have no kernel, or in a strict mode refuses them."""
+        if names := "; ".join(dict.fromkeys(self.performed)):
+            if self.device.linker.strict:
+                raise NotImplementedError(f"the strict {mode} mode has no kernel for: {names}")
+            warnings.warn(f"the {mode} mode runs these Ops {where}: {names}", stacklevel=3)
 
     def _lowered(
         self, node: Node, places: dict[Variable, Place], in_place: Collection[tuple[int, int]]
