@@ -41,6 +41,13 @@ def is_reduction(node: Node) -> bool:
     return isinstance(node.op, CAReduce)
 
 
+def reduced_axes(node: Node) -> tuple[int, ...] | None:
+    """None if the node is no reduction."""
+    if not is_reduction(node):
+        return None
+    return tuple(range(node.inputs[0].ndim) if node.op.axis is None else node.op.axis)
+
+
 def is_scalar_constant(variable: Variable) -> bool:
     return isinstance(variable, Constant) and all(pattern_of(variable))
 

@@ -18,6 +18,7 @@ from pytensor_ops.native._expressions import (
     fits_a_loop,
     is_reduction,
     pattern_of,
+    reduced_axes,
 )
 from pytensor_ops.ops._base import is_update
 from pytensor_ops.program._graph import Graph, Group, Node
@@ -56,13 +57,6 @@ class _Task:
     turn: _Turn = _Turn.USUAL
     height: int = 0  # The longest way from here to an output.
     is_placed: bool = False
-
-
-def _reduced_axes(task: _Task) -> tuple[int, ...] | None:
-    if not is_reduction(task.node):
-        return None
-    axis = task.node.op.axis
-    return tuple(range(task.node.inputs[0].ndim) if axis is None else axis)
 
 
 def _find_tasks(graph: Graph, places: dict[Variable, Place]) -> tuple[list[_Task], set[Node]]:
@@ -123,7 +117,7 @@ class _Scheduler:
         axes, candidates = None, [first]
         while candidates and len(group) < _MOST_JOINED:
             task = candidates.pop(0)
-            own, own_axes = task.expression, _reduced_axes(task)
+            own, own_axes = task.expression, reduced_axes(task.node)
             if task.is_placed or not own or task.only_shape or not task.waits_for <= made:
                 continue
             if group and (

@@ -19,6 +19,7 @@ from pytensor_ops.native._expressions import (
     is_reduction,
     is_scalar_constant,
     pattern_of,
+    reduced_axes,
     scalar_op_of,
 )
 from pytensor_ops.native._fusion import Loop
@@ -33,10 +34,6 @@ _IDENTITIES = {"add": 0, "multiply": 1, "multiply_nonzero": 0, "and": -1, "or": 
 
 def _fold_name(node: Apply) -> str:
     return FOLDS[_scalar.name_of(node.op.scalar_op)]
-
-
-def _axes(node: Apply) -> Sequence[int]:
-    return range(node.inputs[0].ndim) if node.op.axis is None else node.op.axis
 
 
 def _emit_fold(code: Assembler, node: Apply, x: Value) -> None:
@@ -112,7 +109,7 @@ def _refuse(node: Group, shapes: Sequence[Shape]) -> None:
 def _reduction_of_nothing(node: Apply, result: NativeArray, shape: Shape) -> None:
     if (name := _fold_name(node)) in _IDENTITIES:
         result.assign(result.from_host(np.array(_IDENTITIES[name]).astype(result.dtype)))
-    elif not all(shape[d] for d in _axes(node)):
+    elif not all(shape[d] for d in reduced_axes(node) or ()):
         error = ValueError(f"zero-size array to reduction operation {name} which has no identity")
         name_node(error, node)
         raise error
@@ -138,7 +135,7 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
         shape = shape_of_loop(*[x.shape for x in inputs])
         results, written = [], []
         for variable in node.outputs:
-            axes = _axes(variable.owner) if is_reduction(variable.owner) else None
+            axes = reduced_axes(variable.owner)
             own = shape if axes is None else tuple(n for d, n in enumerate(shape) if d not in axes)
             if variable not in op.stored:
                 results.append(NativeArray.outline(own, dtype_of(variable)))
