@@ -1,6 +1,7 @@
 """Finds room for each buffer in one block of memory, as a call takes and frees them in turn."""
 
 from bisect import bisect_left
+from mmap import PAGESIZE
 
 import numpy as np
 
@@ -41,5 +42,6 @@ class Layout:
 
 
 def allocate(size: int) -> np.ndarray:
-    memory = np.empty(size + ALIGNMENT, "uint8")
-    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    """On a page. Stores that run just ahead of loads at the same place in theirs delay them."""
+    memory = np.empty(size + PAGESIZE, "uint8")
+    return memory[-memory.ctypes.data % PAGESIZE :][:size]

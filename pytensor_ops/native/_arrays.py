@@ -9,7 +9,17 @@ import numpy as np
 from pytensor_ops.native._assembler import Assembler
 from pytensor_ops.native._encoding import Action, Kernel
 from pytensor_ops.native._recording import Buffer, KernelCall, PythonCall, View, current
-from pytensor_ops.program._arrays import Array, Shape, broadcast_to, dense, dense_layout, view
+from pytensor_ops.program._arrays import (
+    Array,
+    Shape,
+    broadcast_to,
+    dense,
+    dense_layout,
+    inverse,
+    memory_order,
+    transpose,
+    view,
+)
 
 _LOOP = Kernel("loop")
 _COMPARE = Kernel("compare", action=Action.COMPARE, may_fail=True)
@@ -60,6 +70,14 @@ class NativeArray(Array):
             raise MemoryError(f"cannot allocate {size} bytes") from None
         array.strides = strides  # NumPy's are 0 for an empty array.
         return array
+
+    @classmethod
+    def empty_like(cls, others: Sequence[Array], shape: Shape, dtype: np.dtype) -> Any:
+        """With their order of axes in memory if they agree on one, which spares a transposition."""
+        orders = set(map(memory_order, others)) - {None}
+        if len(orders) != 1 or (order := orders.pop()) is None:
+            return cls.empty(shape, dtype)
+        return transpose(cls.empty(tuple(shape[d] for d in order), dtype), inverse(order))
 
     @classmethod
     def from_host(cls, value: np.ndarray, kept: bool = False) -> Any:

@@ -19,7 +19,7 @@ from pytensor_ops.native._placement import is_whole
 from pytensor_ops.native._plan import Plan
 from pytensor_ops.native._profile import Timer
 from pytensor_ops.native._recording import Buffer, Recording, current
-from pytensor_ops.program._arrays import copy
+from pytensor_ops.program._arrays import copy, is_dense
 from pytensor_ops.program._graph import Graph
 from pytensor_ops.program._host_steps import is_array
 from pytensor_ops.program._planner import Planner
@@ -125,15 +125,16 @@ class Call:
             raise TypeError(f"input {position} must be an aligned {kind}, got {given}")
         return NativeArray.over(value, Buffer(value.nbytes, input=position))
 
-    def _own(self, result: Any, variable: Any, taken: set[Buffer]) -> Any:
-        """A result in memory of its own, which the caller may keep."""
-        if not is_array(variable):
+    def _own(self, result: Any, position: int, taken: set[Buffer]) -> Any:
+        """A result in memory of its own, which the caller may keep. An update is in C's order."""
+        if not is_array(self.fgraph.outputs[position]):
             return result if isinstance(result, Box) else Box.constant(result)
         if not isinstance(result, NativeArray):
             result = NativeArray.from_host(np.asarray(result))
         buffer = result.memory.buffer
         is_new = buffer.constant is None and buffer.input is None and buffer not in taken
-        result = result if is_new and is_whole(result.recorded()) else copy(result)
+        fits = is_whole(result.recorded()) and (position not in self.updates or is_dense(result))
+        result = result if is_new and fits else copy(result)
         taken.add(result.memory.buffer)
         return result
 
@@ -150,12 +151,9 @@ class Call:
             inputs = list(map(self._input, range(len(values)), values))
             made = self.program(*inputs, before=before if self.time_thunks else None)
             taken: set[Buffer] = set()
-            results = [
-                self._own(*pair, taken) for pair in zip(made, self.fgraph.outputs, strict=True)
-            ]
+            results = [self._own(result, k, taken) for k, result in enumerate(made)]
             returned = [
-                x.value if isinstance(x, Box) else _with_shape(x.memory.owner, x.shape)
-                for x in results
+                x.value if isinstance(x, Box) else _laid_out(x.memory.owner, x) for x in results
             ]
         finally:
             current.reset(token)
@@ -185,5 +183,7 @@ class Call:
         }
 
 
-def _with_shape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return array if array.shape == shape else array.reshape(shape)
+def _laid_out(array: np.ndarray, like: NativeArray) -> np.ndarray:
+    if is_dense(like):
+        return array if array.shape == like.shape else array.reshape(like.shape)
+    return np.ndarray(like.shape, like.dtype, array, 0, like.strides)

@@ -6,7 +6,7 @@ from math import prod
 
 from pytensor_ops.native._arena import Layout
 from pytensor_ops.native._recording import Buffer, Entry, View
-from pytensor_ops.program._arrays import is_dense
+from pytensor_ops.program._arrays import is_dense, memory_order
 
 # A place is a base and an offset. These bases come first, then the inputs, then the new arrays.
 ADDRESSES, ARENA, FIRST_INPUT = 0, 1, 2
@@ -27,9 +27,16 @@ def without_dead_calls(entries: list[Entry], results: Sequence[object]) -> list[
 
 
 def is_whole(view: View) -> bool:
-    """Whether it is all of a buffer, in C's order."""
-    size = prod(view.shape) * view.dtype.itemsize
-    return not view.offset and size == view.buffer.size and is_dense(view)
+    """Whether it is all of a buffer, with its axes in any order."""
+    size, order = prod(view.shape) * view.dtype.itemsize, memory_order(view)
+    if view.offset or size != view.buffer.size or order is None:
+        return False
+    shape, strides = (tuple(each[d] for d in order) for each in (view.shape, view.strides))
+    return is_dense(view._replace(shape=shape, strides=strides))
+
+
+def _layout(view: View) -> tuple[object, ...]:
+    return view.shape, view.dtype.itemsize, memory_order(view)
 
 
 def _may_replace(entry: Entry, new: Buffer, old: Buffer) -> bool:
@@ -39,9 +46,7 @@ def _may_replace(entry: Entry, new: Buffer, old: Buffer) -> bool:
         not others
         and is_whole(written)
         and all(
-            (i, j) in entry.overwrites
-            and is_whole(x)
-            and (x.shape, x.dtype.itemsize) == (written.shape, written.dtype.itemsize)
+            (i, j) in entry.overwrites and is_whole(x) and _layout(x) == _layout(written)
             for j, x in enumerate(entry.inputs)
             if x.buffer is old
         )

@@ -2,7 +2,8 @@
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from math import prod
 from time import perf_counter
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pytensor_ops._native import call
-from pytensor_ops.native import _encoding
+from pytensor_ops.native import _arena, _encoding
 from pytensor_ops.native._arrays import Box, copy_call, numpy_view
 from pytensor_ops.native._placement import (
     ADDRESSES,
@@ -21,10 +22,13 @@ from pytensor_ops.native._placement import (
     without_dead_calls,
 )
 from pytensor_ops.native._recording import KernelCall, PythonCall, Recording, View
+from pytensor_ops.program._arrays import is_dense
 
 # Taking the GIL back can cost a whole switch interval, so plans with less work keep it.
 _ELEMENTS_TO_RELEASE_GIL = 1 << 16
 _INTERRUPTED = 5
+# From this size on, a result is worth the microseconds that aligning it takes.
+_BYTES_TO_ALIGN = 1 << 20
 
 
 class _Kernels:
@@ -108,7 +112,7 @@ class Plan:
         entries = without_dead_calls(recording.entries, results)
         placement, self._boxes = Placement(entries), recording.boxes
         self._input_boxes = [(i, x) for i, x in enumerate(inputs) if isinstance(x, Box)]
-        self._new_arrays: list[tuple[Any, np.dtype]] = []
+        self._new_arrays: list[Callable[[], np.ndarray]] = []
         # For each result, a position among the bases or a Box.
         self._results: list[Any] = []
         copied_last, undoable = [], len(entries)
@@ -119,7 +123,7 @@ class Plan:
             old = inputs[updates[k]] if k in updates else None
             if old is None or old.shape != result.shape:
                 base = FIRST_INPUT + len(inputs) + len(self._new_arrays)
-                self._new_arrays.append((result.shape, result.dtype))
+                self._new_arrays.append(_allocator(result))
                 placement.pin(result.buffer, base)
             else:
                 base = FIRST_INPUT + updates[k]
@@ -142,7 +146,7 @@ class Plan:
             values = values.copy()
             for i, box in self._input_boxes:
                 box.value, values[i] = values[i], arena  # Every base must be an array.
-        bases = (arena, *values, *[np.empty(*own) for own in self._new_arrays])
+        bases = (arena, *values, *[new() for new in self._new_arrays])
         try:
             for stretch in self._stretches:
                 if timer:
@@ -156,6 +160,13 @@ class Plan:
         finally:
             for box in self._boxes:
                 box.value = None
+
+
+def _allocator(like: View) -> Callable[[], np.ndarray]:
+    size = like.buffer.size
+    if size < _BYTES_TO_ALIGN and is_dense(like):
+        return partial(np.empty, like.shape, like.dtype)
+    return lambda: np.ndarray(like.shape, like.dtype, _arena.allocate(size), 0, like.strides)
 
 
 def _stretches(entries: list[Any], placement: Placement, undoable: int) -> list[Any]:

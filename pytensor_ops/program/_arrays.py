@@ -62,6 +62,11 @@ class Array:
         """`kept` says that a function keeps the array between calls."""
         raise NotImplementedError
 
+    @classmethod
+    def empty_like(cls, others: Sequence["Array"], shape: Shape, dtype: np.dtype) -> Self:
+        """For what is computed from `others`. A device may lay it out as they are."""
+        return cls.empty(shape, dtype)
+
     def viewed(self, pointer: int, shape: Shape, strides: Shape) -> Self:
         return type(self)(self.memory, pointer, self.dtype, shape, strides)
 
@@ -87,6 +92,19 @@ def is_dense(x: Any) -> bool:
     if x.strides == strides or not size:
         return True
     return all(n == 1 or a == b for n, a, b in zip(x.shape, x.strides, strides, strict=True))
+
+
+def memory_order(x: Any) -> Shape | None:
+    """The axes from the outermost in memory inwards, or None if x is broadcast along one."""
+    long = [d for d, size in enumerate(x.shape) if size > 1]
+    if not all(x.strides[d] for d in long):
+        return None
+    by_stride = iter(sorted(long, key=lambda d: -abs(x.strides[d])))
+    return tuple(next(by_stride) if d in long else d for d in range(len(x.shape)))
+
+
+def inverse(order: Shape) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def copy(x: Array, dtype: np.dtype | None = None) -> Any:
@@ -160,7 +178,7 @@ def concatenate(arrays: Sequence[Array], axis: int, dtype: np.dtype) -> Any:
         shapes = [x.shape for x in arrays]
         raise ValueError(f"arrays joined on axis {axis} must match on the others, got {shapes}")
     sizes, shape = [x.shape[axis] for x in arrays], arrays[0].shape
-    result = arrays[0].empty((*shape[:axis], sum(sizes), *shape[axis + 1 :]), dtype)
+    result = arrays[0].empty_like(arrays, (*shape[:axis], sum(sizes), *shape[axis + 1 :]), dtype)
     for part, x in zip(parts(result, axis, sizes), arrays, strict=True):
         part.assign(x)
     return result

@@ -63,6 +63,27 @@ def test_a_sum_beside_a_result_that_takes_its_operands_memory(rng):
     NATIVE_MODE.compare(build, rng.random((64, 64)), mode=NATIVE_MODE.as_is)
 
 
+def test_a_result_is_laid_out_as_its_operands_are(rng):
+    def build(x, y):
+        turned = pt.tanh(x.transpose(2, 0, 1) * 2)
+        return [turned, pt.concatenate([turned, turned], 1) + 1, turned.sum(1), turned * y]
+
+    values = rng.standard_normal((3, 4, 5)), rng.standard_normal((5, 3, 4))
+    function = NATIVE_MODE.compare(build, *values, mode=NATIVE_MODE.as_is)
+    turned, joined, *others = function(*values)
+    assert all(y.transpose(1, 2, 0).flags.c_contiguous for y in (turned, joined))
+    assert all(y.flags.c_contiguous for y in others)
+
+
+def test_an_update_stays_in_cs_order():
+    square = pytensor.shared(start := np.arange(9.0).reshape(3, 3))
+    step = compiled([], [], updates={square: square.T + 1})
+    for _ in range(3):
+        step()
+    np.testing.assert_array_equal(square.get_value(), start.T + 3)
+    assert square.get_value(borrow=True).flags.c_contiguous
+
+
 def test_a_wide_operand_that_the_loop_does_not_read(rng):
     x, wide = pt.fvector(), pt.dvector()
     total = (wide**0).astype(x.dtype) * x + x * x

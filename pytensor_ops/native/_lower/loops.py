@@ -133,7 +133,7 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
 
     def run(*inputs: Any) -> list[Any]:
         shape = shape_of_loop(*[x.shape for x in inputs])
-        results, written = [], []
+        operands, results, written = inputs[: len(op.leaves)], [], []
         for variable in node.outputs:
             axes = reduced_axes(variable.owner)
             own = shape if axes is None else tuple(n for d, n in enumerate(shape) if d not in axes)
@@ -145,7 +145,8 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
                     broadcast_to(inputs[source] if isinstance(source, int) else source, shape)
                 )
                 continue
-            results.append(result := NativeArray.empty(own, dtype_of(variable)))
+            alike = [x for x in operands if axes is None and x.shape == shape]
+            results.append(result := NativeArray.empty_like(alike, own, dtype_of(variable)))
             if axes is not None:
                 if 0 in shape:
                     _reduction_of_nothing(variable.owner, result, shape)
@@ -153,7 +154,7 @@ def _loop(op: Loop, node: Group, context: Context) -> Step:
                 result = transpose(result, ["x" if d in axes else next(kept) for d in range(rank)])
             written.append(result)
         if program:
-            run_loop(program, shape, inputs[: len(op.leaves)], written)
+            run_loop(program, shape, operands, written)
         return results
 
     return Step(run, as_they_are=range(len(op.leaves), len(node.inputs)), may_view=True)
