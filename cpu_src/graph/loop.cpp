@@ -43,6 +43,10 @@ constexpr i64 kLongBlock = 4096, kShortBlock = 2048, kMostLongBlocks = 6;
 constexpr i64 kTaskElements = 1 << 14;
 // A reduction to fewer tiles than this is split into parts, each with totals of its own.
 constexpr i64 kEnoughTasks = 32;
+// A transposition needs several cache lines of each row on both sides, and so a larger tile.
+constexpr i64 kTransposedBlock = 16 << 10;
+// A loop that touches this many bytes has pushed its first results out of every cache by its end.
+constexpr i64 kBytesBeyondCaches = 24 << 20;
 
 // What all the threads share. Nothing in it depends on how many there are, so no sum does either.
 struct Loop {
@@ -61,6 +65,7 @@ struct Loop {
   }
 
   i64 block_elements() const {
+    if (transposed_axis() >= 0) return kTransposedBlock / program.widest_item;
     const bool are_few = program.registers - operands <= kMostLongBlocks;
     return (are_few ? kLongBlock : kShortBlock) / program.widest_item;
   }
@@ -96,14 +101,34 @@ struct Loop {
     return -1;
   }
 
+  // Whether to write past the cache, which spares reading the lines that are replaced. An output
+  // that is also an operand has been read anyway.
+  bool is_worth_streaming() const {
+    if (space.elements() * program.widest_item * (operands + call.n_outputs) < kBytesBeyondCaches) {
+      return false;
+    }
+    i64 bytes = 0;
+    for (int k = 0; k < operands + call.n_outputs; ++k) {
+      const po_tensor& x = (*this)(k);
+      i64 own = item_size(x);
+      for (int d = 0; d < x.ndim; ++d) own *= x.strides[d] ? x.shape[d] : 1;
+      bytes += own;
+      for (int j = 0; k >= operands && j < operands; ++j) {
+        if ((*this)(j).data == x.data) return false;
+      }
+    }
+    return bytes >= kBytesBeyondCaches && first_output(false) >= 0;
+  }
+
   const po_call& call;
   const Program& program;
   const int operands;
   const Space space;
   const Tiles tiles;
   const i64 parts;
+  const bool streams = is_worth_streaming();
   // A single pass in order is left to the processor's own prefetcher.
-  const bool prefetches = program.n_instructions > 1 || first_output(true) >= 0;
+  const bool prefetches = streams || program.n_instructions > 1 || first_output(true) >= 0;
   // Of one register, or one output's totals. Primitives and `fill` may write past the count.
   const i64 block_bytes = round_up(tiles.most_elements() + 2 * kChunk, kChunk) * 8;
 };
@@ -139,6 +164,7 @@ class Worker {
       execute(tile);
       for (int i = 0; i < loop_.call.n_outputs; ++i) emit(tile, i, sums + i * loop_.block_bytes);
     }
+    if (loop_.streams) finish_streaming();
   }
 
   // Adds the totals of `parts - 1` more parts to those at `sums`, and writes the results.
@@ -161,7 +187,9 @@ class Worker {
     Block value;
     char* own;
     bool is_constant = false;  // An operand that has one value, which has been read.
-    Patch held{};              // For an operand, what `value` was read from.
+    // For an operand, what `value` was read from. Copying a whole Patch would stall on its stores.
+    const char* held = nullptr;
+    i64 held_rows = 0, held_count = 0;
   };
 
   void run(i64 primitive, const Arguments& arguments) { primitives_[primitive].run(arguments); }
@@ -190,14 +218,13 @@ class Worker {
 
   void read(int k, const Patch& from) {
     Register& to = registers_[k];
-    if (from.data == to.held.data && from.rows == to.held.rows && from.columns == to.held.columns) {
+    if (from.data == to.held && from.rows == to.held_rows && from.count() == to.held_count) {
       return;  // It is broadcast, and the last tile had the same part of it.
     }
     // The next tile is likely to be as far again.
-    if (to.held.data && from.is_dense() && loop_.prefetches)
-      want(from.data + (from.data - to.held.data));
-    if (!to.held.data) to.is_constant = loop_.space.is_constant(k);
-    to.held = from;
+    if (to.held && from.is_dense() && loop_.prefetches) want(from.data + (from.data - to.held));
+    if (!to.held) to.is_constant = loop_.space.is_constant(k);
+    to.held = from.data, to.held_rows = from.rows, to.held_count = from.count();
     // A primitive would read a partial chunk to its end.
     const bool is_whole = from.count() % kChunk == 0 || loop_.program.n_instructions == 0;
     const bool is_direct = is_whole && from.is_dense() && !to.is_constant;
@@ -213,14 +240,22 @@ class Worker {
     return n_asked_ < n_wanted_ ? wanted_[n_asked_++] : result;
   }
 
+  // Reading a result back after it has been streamed would be slow.
+  bool is_only_stored(const Instruction& instruction, bool is_last) const {
+    const auto has_it = [&](const Output& output) { return output.source == instruction.result; };
+    return is_last && std::count_if(outputs_, outputs_ + loop_.call.n_outputs, has_it) == 1;
+  }
+
   // Where an instruction's result goes: straight to its output, if that is safe.
   char* destination(const Tiles::Cursor& tile, const Instruction& instruction, bool is_last) {
-    if (instruction.output >= 0) {
+    if (instruction.output >= 0 && (!loop_.streams || is_only_stored(instruction, is_last))) {
       const Patch to = patch(tile, loop_.operands + instruction.output);
       const auto is_there = [&](const Register& operand) { return operand.value.data == to.data; };
       const auto operands = registers_.begin();
       const bool is_free = is_last || std::none_of(operands, operands + loop_.operands, is_there);
-      if (is_free && to.is_dense() && to.count() % kChunk == 0) return to.data;
+      if (is_free && to.is_dense() && to.count() % kChunk == 0 &&
+          (!loop_.streams || to.can_stream()))
+        return to.data;
     }
     return registers_[instruction.result].own;
   }
@@ -229,7 +264,7 @@ class Worker {
     const i64 count = tile.rows() * tile.columns();
     const Instruction* next = loop_.program.instructions();
     const Instruction* const end = next + loop_.program.n_instructions;
-    for (int i = 0; loop_.prefetches && i < loop_.call.n_outputs; ++i) {
+    for (int i = 0; loop_.prefetches && !loop_.streams && i < loop_.call.n_outputs; ++i) {
       if (outputs_[i].fold < 0)
         want(patch(tile, loop_.operands + i).data + count * outputs_[i].source_item);
     }
@@ -246,7 +281,10 @@ class Worker {
       // Uniform operands give a uniform result, which is computed once.
       arguments.count = mask ? count : 1, arguments.function = next->function;
       arguments.result = mask ? destination(tile, *next, next + 1 == end) : result.own;
-      arguments.ahead = mask ? next_wanted(arguments.result) : arguments.result;
+      // The last instructions ask when streaming, so that reading and writing memory overlap.
+      const bool asks = mask && (!loop_.streams || end - next <= n_wanted_ - n_asked_);
+      arguments.ahead = asks ? next_wanted(result.own) : result.own;
+      arguments.streams = loop_.streams && arguments.result != result.own;
       run(next->primitive, arguments);
       result.value = {arguments.result, mask};
       if (!mask && count > 1)
@@ -265,7 +303,12 @@ class Worker {
       });
       value = {spare_, -1};
     }
-    if (output.fold < 0) return patch(tile, loop_.operands + i).write_from(value.data);
+    if (output.fold < 0) {
+      const Patch to = patch(tile, loop_.operands + i);
+      if (!loop_.streams || to.data == value.data || !to.can_stream())
+        return to.write_from(value.data);
+      return to.stream_from(value.data, next_wanted(value.data));
+    }
     const Tiles& tiles = loop_.tiles;
     run(output.fold, {sums,
                       {value},
@@ -289,7 +332,9 @@ class Worker {
 
 void run_whole_runs(const Loop& loop, int threads) {
   const Tiles& tiles = loop.tiles;
-  const i64 step = ceil_div(kTaskElements, tiles.reduced * tiles.most_elements());
+  // Each task ends by waiting for its streamed stores, so those tasks are longer.
+  const i64 step =
+      ceil_div(kTaskElements * (loop.streams ? 8 : 1), tiles.reduced * tiles.most_elements());
   const bool reduces = loop.first_output(true) >= 0;
   parallel_for(ceil_div(tiles.kept, step), threads, [&](i64 task, int) {
     const Range own = piece(task, step, tiles.kept);

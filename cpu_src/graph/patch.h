@@ -43,6 +43,24 @@ struct Patch {
     return {block, is_uniform() ? 0 : -1};
   }
 
+  // Whether its rows are whole cache lines.
+  bool can_stream() const {
+    const i64 edges = reinterpret_cast<i64>(data) | columns * item | (rows > 1 ? row_stride : 0);
+    return column_stride == item && edges % kCacheLine == 0;
+  }
+
+  // Writes past the cache, and meanwhile asks for as many bytes at `ahead`.
+  void stream_from(const char* block, const char* ahead) const {
+    const i64 bytes = columns * item;
+    for (i64 r = 0; r < rows; ++r, block += bytes, ahead += bytes) {
+      char* const to = data + r * row_stride;
+      for (i64 i = 0; i < bytes; i += kVectorBytes) {
+        __builtin_prefetch(ahead + i);
+        store_past_cache(to + i, load(block + i));
+      }
+    }
+  }
+
   void write_from(const char* block) const {
     if (is_dense()) {
       if (data == block) return;

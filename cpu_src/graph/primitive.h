@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu_src/simd/vector.h"
+#include "cpu_src/simd/streaming.h"
 
 namespace po::graph {
 
@@ -36,6 +36,7 @@ struct Arguments {
   bool keeps_rows, keeps_columns;
   // Memory that the next tile needs. Asking for it a line at a time lets it arrive meanwhile.
   const char* ahead = result;
+  bool streams = false;  // Whether the result may be written past the cache. It is then aligned.
 };
 
 struct Primitive {
@@ -66,13 +67,20 @@ PO_INLINE void on_vectors(const Arguments& a, const F& f, std::index_sequence<I.
   T* const result = reinterpret_cast<T*>(a.result);
   const T* const ahead = reinterpret_cast<const T*>(a.ahead);
   const i64 count = a.count;
+  const bool streams = a.streams;
   const Block blocks[] = {{a.operands[0].data, a.operands[0].mask},
                           {a.operands[I + 1].data, a.operands[I + 1].mask}...};
   const auto run = [&](const auto& at) __attribute__((always_inline)) {
     for (i64 i = 0; i < count; i += Unrolled * kLanes<T>) {
-      prefetch_strip<Unrolled>(ahead + i);
-      PO_UNROLL for (int v = 0; v < Unrolled * kLanes<T>; v += kLanes<T>) {
-        store(result + i + v, Vec<T>(at(i, v)));
+      constexpr int N = Unrolled, lanes = kLanes<T>;
+      Vec<T> values[N];
+      PO_EACH(v) values[v] = at(i, v * lanes);
+      if (__builtin_expect(streams, false)) {
+        PO_EACH(v) __builtin_prefetch(ahead + i + v * lanes, 0, 2);
+        PO_EACH(v) store_past_cache(result + i + v * lanes, values[v]);
+      } else {
+        prefetch_strip<N>(ahead + i);
+        PO_EACH(v) store(result + i + v * lanes, values[v]);
       }
     }
   };

@@ -75,6 +75,15 @@ def test_a_result_is_laid_out_as_its_operands_are(rng):
     assert all(y.flags.c_contiguous for y in others)
 
 
+@pytest.mark.parametrize("shape", [(1536, 1024), (1531, 1033)])
+def test_results_too_large_for_the_caches(shape, rng):
+    def build(x, y):
+        z = x * y + 1
+        return [z, z > 1, z * z - x, (z * z - x).sum(1), x.reshape(shape[::-1]).T + y]
+
+    NATIVE_MODE.compare(build, *rng.standard_normal((2, *shape)))
+
+
 def test_an_update_stays_in_cs_order():
     square = pytensor.shared(start := np.arange(9.0).reshape(3, 3))
     step = compiled([], [], updates={square: square.T + 1})
