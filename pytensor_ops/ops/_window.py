@@ -101,15 +101,8 @@ def window_data(args: Arguments, x: Any, rank: int, channels_last: bool) -> Tens
     return args.tensor("x", x, [rank + 2], layout)
 
 
-def window_props(
-    args: Arguments, rank: int, stride: Ints, padding: Padding, dilation: Ints, channels_last: bool
-) -> dict[str, Any]:
-    """The props of a WindowOp, from a user's arguments."""
-    mode = "explicit"
-    if isinstance(padding, str):
-        if padding.lower() not in ("valid", "same", "full"):
-            raise args.error(ValueError, "padding", "be 'valid', 'same', 'full' or sizes", padding)
-        mode, padding = "explicit" if padding.lower() == "valid" else padding.lower(), 0
+def padding_pairs(args: Arguments, padding: Any, rank: int) -> tuple[tuple[int, ...], ...]:
+    """(before, after) for each axis, from any numeric spelling."""
     pairs, padding = [], folded(padding)
     if (
         rank == 1
@@ -126,11 +119,24 @@ def window_props(
                 ValueError, "padding", "be an int or (before, after) per axis", padding
             )
         pairs.append(args.integers("padding", entry, 2, least=0))
+    return tuple(pairs)
+
+
+def window_props(
+    args: Arguments, rank: int, stride: Ints, padding: Padding, dilation: Ints, channels_last: bool
+) -> dict[str, Any]:
+    """The props of a WindowOp, from a user's arguments."""
+    mode = "explicit"
+    if isinstance(padding, str):
+        if padding.lower() not in ("valid", "same", "full"):
+            raise args.error(ValueError, "padding", "be 'valid', 'same', 'full' or sizes", padding)
+        mode, padding = "explicit" if padding.lower() == "valid" else padding.lower(), 0
+    pairs = padding_pairs(args, padding, rank)
     return {
         "function": args.function,
         "stride": args.integers("stride", stride, rank, least=1),
         "dilation": args.integers("dilation", dilation, rank, least=1),
         "padding_mode": mode,
-        "padding": tuple(pairs),
+        "padding": pairs,
         "channels_last": args.flag("channels_last", channels_last),
     }
