@@ -21,6 +21,7 @@ from pytensor_ops.ops.gelu import gelu
 from pytensor_ops.ops.im2col import col2im, im2col
 from pytensor_ops.ops.kernel_op import KernelOp
 from pytensor_ops.ops.lrn import lrn
+from pytensor_ops.ops.pad import pad
 from pytensor_ops.ops.pool import (
     avg_pool1d,
     avg_pool2d,
@@ -29,6 +30,7 @@ from pytensor_ops.ops.pool import (
     max_pool2d,
     max_pool3d,
 )
+from pytensor_ops.ops.resize import resize
 from pytensor_ops.ops.softmax import (
     log_softmax,
     softmax,
@@ -65,9 +67,11 @@ __all__ = [
     "max_pool3d",
     "native",
     "optim",
+    "pad",
     "release_memory",
     "relu",
     "relu6",
+    "resize",
     "runtime_info",
     "shared",
     "sincos",

@@ -4,7 +4,16 @@ PyTensor's own Ops would not serve: under PyTorch there is no `scan` and no reve
 under JAX a size that is computed is not a number.
 """
 
-from pytensor_ops.backends.arrays import activations, crop, flow, lrn, optim, softmax, windows  # noqa: F401
+from pytensor_ops.backends.arrays import (  # noqa: F401
+    activations,
+    crop,
+    flow,
+    lrn,
+    optim,
+    softmax,
+    spatial_maps,
+    windows,
+)
 from pytensor_ops.backends.arrays._bridge import register
 from pytensor_ops.backends.arrays._framework import Array, Framework, Slide
 

@@ -1,0 +1,97 @@
+"""Resizing of the spatial axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorLike, TensorVariable
+
+from pytensor_ops.ops._arguments import LONGEST, Arguments, promote
+from pytensor_ops.ops._base import with_props
+from pytensor_ops.ops._spatial_map import Sizes, SpatialMapOp, new_sizes, spatial_data
+
+__all__ = ["resize"]
+
+
+@with_props
+class Resample(SpatialMapOp):
+    operation = "resample"
+
+    method: str  # One of kMethodNames in common_src/ops/resample.h.
+    align_corners: bool = False
+    antialias: bool = False
+
+
+def _scaled(args: Arguments, size: Any, scale: Any) -> Any:
+    factor = args.real("scale", scale, above=0, most=LONGEST)
+    if not isinstance(size, int):
+        return pt.floor(size * np.float64(factor)).astype("int64")
+    if size and not 1 <= size * factor <= LONGEST:
+        raise args.error(ValueError, "scale", f"take a size of {size} to 1 to 2**50", factor)
+    return math.floor(size * factor)
+
+
+def resize(
+    x: TensorLike,
+    size: Sizes | None = None,
+    *,
+    scale: float | Sequence[float] | None = None,
+    method: str = "linear",
+    align_corners: bool = False,
+    antialias: bool = False,
+    channels_last: bool = False,
+) -> TensorVariable:
+    """Interpolate 1 to 3 spatial axes to new sizes.
+
+    Parameters
+    ----------
+    x : tensor_like
+        ``(batch, channels, *spatial)``.
+    size : int, sequence of int or TensorVariable, optional
+        The new sizes: one number, or one per axis. They may be symbolic, as ``skip.shape[2:]`` is.
+    scale : float or sequence of float, optional
+        In place of `size`: an axis of ``n`` gets ``floor(n * scale)`` elements. Coordinates follow
+        the two sizes, not the scale.
+    method : {"linear", "nearest", "cubic"}
+        With "nearest", element ``j`` of ``out`` is element ``(2 * j + 1) * n // (2 * out)``.
+        "cubic" is Keys's, with ``a = -0.75``, or -0.5 under `antialias`.
+    align_corners : bool
+        Line up the centres of the first and last elements, not their outer edges. Not for
+        "nearest".
+    antialias : bool
+        Widen the filter where an axis shrinks, as Pillow does. Not for "nearest".
+    channels_last : bool
+        Whether `x` and the result are ``(batch, *spatial, channels)``.
+
+    Returns
+    -------
+    TensorVariable
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> po.resize([[[0.0, 4.0]]], scale=2).eval().tolist()
+    [[[0.0, 1.0, 3.0, 4.0]]]
+    """
+    args = Arguments("resize")
+    op = Resample(
+        function=args.function,
+        channels_last=args.flag("channels_last", channels_last),
+        method=args.choice("method", method, ("nearest", "linear", "cubic")),
+        align_corners=args.flag("align_corners", align_corners),
+        antialias=args.flag("antialias", antialias),
+    )
+    for name in ("align_corners", "antialias"):
+        if method == "nearest" and getattr(op, name):
+            raise args.error(ValueError, name, "be False with method='nearest'", True)
+    if (size is None) == (scale is None):
+        given = "neither" if size is None else "both"
+        raise ValueError(f"resize: exactly one of size and scale must be given, got {given}")
+    [x] = promote(spatial_data(args, x, op.channels_last))
+    old = op.sizes_of(x)
+    if scale is None:
+        return op(x, op.shape_with(new_sizes(args, "size", size, old)))
+    scales = args.per_axis("scale", scale, len(old))
+    return op(x, op.shape_with([_scaled(args, *pair) for pair in zip(old, scales, strict=True)]))
