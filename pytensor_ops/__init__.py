@@ -6,6 +6,7 @@ from pytensor_ops._shared import shared
 from pytensor_ops._version import __version__
 from pytensor_ops.ops import _vectorize  # noqa: F401
 from pytensor_ops.ops.activations import relu, relu6, sincos
+from pytensor_ops.ops.attention import scaled_dot_product_attention
 from pytensor_ops.ops.conv import (
     conv1d,
     conv2d,
@@ -73,6 +74,7 @@ __all__ = [
     "relu6",
     "resize",
     "runtime_info",
+    "scaled_dot_product_attention",
     "shared",
     "sincos",
     "softmax",
