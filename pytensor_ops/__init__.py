@@ -17,6 +17,7 @@ from pytensor_ops.ops.conv import (
     conv_transpose3d,
 )
 from pytensor_ops.ops.crop import attention_crop, crop_window
+from pytensor_ops.ops.dropout import dropout
 from pytensor_ops.ops.flow import horn_schunck
 from pytensor_ops.ops.gelu import gelu
 from pytensor_ops.ops.im2col import col2im, im2col
@@ -58,6 +59,7 @@ __all__ = [
     "conv_transpose3d",
     "crop_window",
     "cuda",
+    "dropout",
     "gelu",
     "horn_schunck",
     "im2col",

@@ -7,6 +7,7 @@ under JAX a size that is computed is not a number.
 from pytensor_ops.backends.arrays import (  # noqa: F401
     activations,
     crop,
+    dropout,
     flow,
     lrn,
     optim,
