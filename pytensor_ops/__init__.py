@@ -5,7 +5,16 @@ from pytensor_ops._checking.checks import check_op
 from pytensor_ops._shared import shared
 from pytensor_ops._version import __version__
 from pytensor_ops.ops import _vectorize  # noqa: F401
-from pytensor_ops.ops.activations import relu, relu6, sincos
+from pytensor_ops.ops.activations import (
+    elu,
+    hardsigmoid,
+    hardswish,
+    leaky_relu,
+    relu,
+    relu6,
+    silu,
+    sincos,
+)
 from pytensor_ops.ops.attention import scaled_dot_product_attention
 from pytensor_ops.ops.conv import (
     conv1d,
@@ -60,9 +69,13 @@ __all__ = [
     "crop_window",
     "cuda",
     "dropout",
+    "elu",
     "gelu",
+    "hardsigmoid",
+    "hardswish",
     "horn_schunck",
     "im2col",
+    "leaky_relu",
     "log_softmax",
     "lrn",
     "max_pool1d",
@@ -78,6 +91,7 @@ __all__ = [
     "runtime_info",
     "scaled_dot_product_attention",
     "shared",
+    "silu",
     "sincos",
     "softmax",
     "softmax_cross_entropy",

@@ -1,19 +1,124 @@
-// ReLU, its gradient, and sine with cosine.
+// The activations, and sine with cosine. The norms apply these formulas too.
 #pragma once
 
+#include "common_src/base.h"
+#include "common_src/ops/gelu.h"
+
+namespace po::activations {
+
+enum class Kind {
+  kNone,
+  kRelu,
+  kRelu6,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kLeakyRelu,
+  kElu,
+  kHardswish,
+  kHardsigmoid
+};
+
+struct Function {
+  Kind kind;
+  double parameter;  // The leaky ReLU's slope, or the ELU's alpha.
+};
+
+// V is the float type T or a vector of it. Math has `expm1`, and an `exp` that is only given
+// numbers that are not positive. NaN fails every comparison, and so passes.
+template <Kind kKind, class T, class V, class Math>
+struct Formula {
+  static constexpr bool kIsNone = kKind == Kind::kNone;
+  static constexpr gelu::Form kForm = kKind == Kind::kGelu ? gelu::Form::kExact : gelu::Form::kTanh;
+
+  T parameter;
+
+  V value(V x) const {
+    if constexpr (kKind == Kind::kNone) return x;
+    if constexpr (kKind == Kind::kRelu) return x <= 0 ? V{} : x;
+    if constexpr (kKind == Kind::kRelu6) return x <= 0 ? V{} : x >= 6 ? V{} + T(6) : x;
+    if constexpr (kKind == Kind::kSilu) {
+      const V a = distance(x), odds = Math::exp(-a);
+      return (x < 0 ? -a * odds : x) / (1 + odds);
+    }
+    if constexpr (kKind == Kind::kGelu || kKind == Kind::kGeluTanh) {
+      return gelu::value<kForm, T>(x, [](V e) { return Math::exp(e); });
+    }
+    if constexpr (kKind == Kind::kLeakyRelu) return x <= 0 ? parameter * x : x;
+    if constexpr (kKind == Kind::kElu) return x <= 0 ? parameter * Math::expm1(x) : x;
+    if constexpr (kKind == Kind::kHardswish) return x <= -3 ? V{} : x >= 3 ? x : x * ramp(x);
+    if constexpr (kKind == Kind::kHardsigmoid) return x <= -3 ? V{} : x >= 3 ? V{} + T(1) : ramp(x);
+  }
+
+  V gradient(V x, V dy) const {
+    if constexpr (kKind == Kind::kNone) return dy;
+    if constexpr (kKind == Kind::kRelu) return x <= 0 ? V{} : dy;
+    if constexpr (kKind == Kind::kRelu6) return x <= 0 ? V{} : x >= 6 ? V{} : dy;
+    if constexpr (kKind == Kind::kSilu) {
+      // The slopes at a and -a add up to 1.
+      const V a = distance(x), odds = Math::exp(-a), upper = 1 / (1 + odds);
+      const V lower_slope = odds * upper * (1 - a * upper);
+      return dy * (x < 0 ? lower_slope : 1 - lower_slope);
+    }
+    if constexpr (kKind == Kind::kGelu || kKind == Kind::kGeluTanh) {
+      return dy * gelu::slope<kForm, T>(x, [](V e) { return Math::exp(e); });
+    }
+    if constexpr (kKind == Kind::kLeakyRelu) return x <= 0 ? parameter * dy : dy;
+    if constexpr (kKind == Kind::kElu) {
+      return x > 0 ? dy : dy * (parameter * Math::exp(x > 0 ? V{} : x));
+    }
+    if constexpr (kKind == Kind::kHardswish) {
+      return x <= -3 ? V{} : x >= 3 ? dy : dy * ((x + T(1.5)) * T(1.0 / 3));
+    }
+    if constexpr (kKind == Kind::kHardsigmoid) return x <= -3 ? V{} : x >= 3 ? V{} : dy * kSixth;
+  }
+
+ private:
+  static constexpr T kSixth = 1.0 / 6;
+
+  static V ramp(V x) { return (x + 3) * kSixth; }
+  // |x|, but no more than where exp(-a) is 0, so that infinity never multiplies 0.
+  static V distance(V x) {
+    const V a = x < 0 ? -x : x;
+    return a > 800 ? V{} + T(800) : a;
+  }
+};
+
+// Calls body(formula), so that the choice is made outside the body's loop.
+template <class T, class V, class Math, int kFirst = 0, class Body>
+inline auto with_formula(const Function& function, const Body& body) {
+  if constexpr (Kind(kFirst) != Kind::kHardsigmoid) {
+    if (function.kind != Kind(kFirst)) return with_formula<T, V, Math, kFirst + 1>(function, body);
+  }
+  return body(Formula<Kind(kFirst), T, V, Math>{T(function.parameter)});
+}
+
+}  // namespace po::activations
+
+#ifndef __CUDACC_RTC__
 #include "common_src/operation.h"
 
 namespace po::activations {
 
-struct RectifierParams {
-  explicit RectifierParams(const Options& options) : capped(options.flag("capped")) {}
+inline constexpr const char* kKindNames[] = {"none",      "relu",       "relu6",      "silu",
+                                             "gelu",      "gelu_tanh",  "leaky_relu", "elu",
+                                             "hardswish", "hardsigmoid"};
 
-  bool capped;  // At 6.
-};
+inline Function read_function(const Options& options) {
+  return {options.choice<Kind>("activation", kKindNames), options.real("parameter")};
+}
 
-// Inputs: x, or for a gradient y and dy. Every output is like x.
+// A ReLU's gradient is the same from y as from x, so it is served by the same formula.
+inline Function read_rectifier(const Options& options) {
+  return {options.flag("capped") ? Kind::kRelu6 : Kind::kRelu, 0};
+}
+
+// Inputs: x, and for a gradient dy. Every output is like x.
+PO_VALIDATION("activation", infer_like_input);
+PO_VALIDATION("activation_grad", infer_like_input);
 PO_VALIDATION("relu", infer_like_input);
 PO_VALIDATION("relu_grad", infer_like_input);
 PO_VALIDATION("sincos", infer_like_input);
 
 }  // namespace po::activations
+#endif

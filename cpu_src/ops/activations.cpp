@@ -1,5 +1,5 @@
-// ReLU, its gradient, and sine with cosine: one pass over flat arrays.
-#include "common_src/ops/activations.h"
+// The activations, their gradients, and sine with cosine: one pass over flat arrays.
+#include "cpu_src/ops/activations.h"
 
 #include "cpu_src/operation.h"
 #include "cpu_src/simd/math.h"
@@ -7,22 +7,25 @@
 namespace po::activations {
 namespace {
 
-// With a second input, this is the gradient. NaN fails every comparison, and so passes.
-void rectify(const po_call& call) {
-  const RectifierParams params(call);
+// With a second input, this is the gradient.
+void activate(const po_call& call, const Function& function) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const Contiguous<T> first(call, 0), second(call, 1);
     const T *const x = first.get(), *const dy = second.get();
     T* const result = output_data<T>(call, 0);
-    const Vec<T> cap = splat(params.capped ? 6 : std::numeric_limits<T>::quiet_NaN());
-    map_vectors<T>(Shape(call.inputs[0]).elements(), 0.5, [=](i64 i, auto count) {
-      const Vec<T> value = load(x + i, count);
-      const Vec<T> below = dy ? load(dy + i, count) : value, above = dy ? Vec<T>{} : cap;
-      store(result + i, value <= 0 ? Vec<T>{} : value >= cap ? above : below, count);
+    with_vector_formula<T>(function, [&](auto formula) {
+      map_vectors<T>(Shape(call.inputs[0]).elements(), cycles_of(function), [=](i64 i, auto count) {
+        const Vec<T> own = load(x + i, count);
+        store(result + i, dy ? formula.gradient(own, load(dy + i, count)) : formula.value(own),
+              count);
+      });
     });
   });
 }
+
+void run_activation(const po_call& call) { activate(call, read_function(call)); }
+void run_rectifier(const po_call& call) { activate(call, read_rectifier(call)); }
 
 void sincos(const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
@@ -38,7 +41,11 @@ void sincos(const po_call& call) {
   });
 }
 
-const CpuKernel kernels[] = {{"relu", rectify}, {"relu_grad", rectify}, {"sincos", sincos}};
+const CpuKernel kernels[] = {{"activation", run_activation},
+                             {"activation_grad", run_activation},
+                             {"relu", run_rectifier},
+                             {"relu_grad", run_rectifier},
+                             {"sincos", sincos}};
 
 }  // namespace
 }  // namespace po::activations

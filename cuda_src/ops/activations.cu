@@ -1,16 +1,17 @@
-// ReLU, its gradient, and sine with cosine: a thread for each element.
+// The activations, their gradients, and sine with cosine: a thread for each element.
+#include "common_src/ops/activations.h"
 #include "cuda_src/operation.h"
 
 namespace po::cuda {
 
-// With `dy`, `x` is the forward pass's output, and the result is the gradient.
+// With `dy`, the result is the gradient.
 template <class T>
-struct Rectify {
-  PO_KERNEL("activations.cu", rectify);
+struct Activate {
+  PO_KERNEL("activations.cu", apply_activation);
   const T *x, *dy;
   T* result;
   i64 size;
-  bool capped;  // At 6.
+  activations::Function function;
 };
 
 template <class T>
@@ -24,14 +25,16 @@ struct SineAndCosine {
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/ops/activations.cuh"
+
 namespace po::cuda {
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) rectify(const __grid_constant__ Rectify<T> a) {
+__global__ void __launch_bounds__(kThreads)
+    apply_activation(const __grid_constant__ Activate<T> a) {
   for_each_index(a.size, [&](i64 i) {
-    // NaN fails both comparisons, and so passes.
-    const T x = a.x[i], between = a.dy ? a.dy[i] : x;
-    a.result[i] = x <= 0 ? 0 : a.capped && x >= 6 ? T(a.dy ? 0 : 6) : between;
+    a.result[i] =
+        a.dy ? activation_gradient(a.function, a.x[i], a.dy[i]) : activated(a.function, a.x[i]);
   });
 }
 
@@ -48,18 +51,17 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace po::cuda
 
 #else
-#include "common_src/ops/activations.h"
-
 namespace po::cuda {
 namespace {
 
-void launch_rectify(Session& session, const po_call& call) {
+template <activations::Function (*kRead)(const Options&)>
+void launch_activation(Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const i64 size = Shape(call.inputs[0]).elements();
     launch(session, blocks_for(size),
-           Rectify<T>{session.input<T>(0), session.input<T>(1), session.output<T>(0), size,
-                      activations::RectifierParams(call).capped});
+           Activate<T>{session.input<T>(0), session.input<T>(1), session.output<T>(0), size,
+                       kRead(call)});
   });
 }
 
@@ -72,8 +74,11 @@ void launch_sincos(Session& session, const po_call& call) {
   });
 }
 
-const Launcher launchers[] = {
-    {"relu", launch_rectify}, {"relu_grad", launch_rectify}, {"sincos", launch_sincos}};
+const Launcher launchers[] = {{"activation", launch_activation<activations::read_function>},
+                              {"activation_grad", launch_activation<activations::read_function>},
+                              {"relu", launch_activation<activations::read_rectifier>},
+                              {"relu_grad", launch_activation<activations::read_rectifier>},
+                              {"sincos", launch_sincos}};
 
 }  // namespace
 }  // namespace po::cuda
