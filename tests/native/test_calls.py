@@ -66,7 +66,7 @@ def test_a_sum_beside_a_result_that_takes_its_operands_memory(rng):
 def test_a_result_is_laid_out_as_its_operands_are(rng):
     def build(x, y):
         turned = pt.tanh(x.transpose(2, 0, 1) * 2)
-        return [turned, pt.concatenate([turned, turned], 1) + 1, turned.sum(1), turned * y]
+        return [turned, pt.concatenate([turned, turned], 1) + 1, turned.sum(1), y * turned[::-1]]
 
     values = rng.standard_normal((3, 4, 5)), rng.standard_normal((5, 3, 4))
     function = NATIVE_MODE.compare(build, *values, mode=NATIVE_MODE.as_is)
