@@ -45,7 +45,7 @@ class Index:
     """
 
     least: int
-    # From the inputs' shapes and the outputs': one bound, or one for each column of a matrix.
+    # From the inputs' shapes and the outputs': one bound, or one for each place on the last axis.
     most: Callable[[Sequence[Shape], Sequence[Shape]], int | Sequence[int]]
 
 

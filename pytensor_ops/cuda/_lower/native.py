@@ -112,7 +112,7 @@ def _checking_indices(
                 check(pair[0].shape, pair, [*number, index.least, most])
                 continue
             for column, bound in enumerate(most):
-                columns = [subarray(x, slice(None), column) for x in pair]
+                columns = [subarray(x, *[slice(None)] * (x.ndim - 1), column) for x in pair]
                 check(columns[0].shape, columns, [*number, index.least, bound])
         return run(*inputs)
 
