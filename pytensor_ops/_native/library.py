@@ -42,6 +42,7 @@ def _load_core() -> ctypes.CDLL:
     library.po_release_memory.restype = ctypes.c_int64
     library.po_set_pool_limit.argtypes = [ctypes.c_int64]
     library.po_add_body.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
+    library.po_hold_constant.argtypes = library.po_drop_constant.argtypes = [ctypes.c_void_p]
     library.po_use_kernels.argtypes = [ctypes.c_void_p]
     # In the order of PythonFunctions in common_src/python.h.
     names = ["PyGILState_Check", "PyGILState_Ensure", "PyEval_SaveThread", "PyEval_RestoreThread"]

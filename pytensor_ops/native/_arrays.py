@@ -1,11 +1,13 @@
 """Arrays in the host's memory. Whatever is done to them is also recorded, for replaying it."""
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytensor_ops._native.library import core
 from pytensor_ops.native._assembler import Assembler
 from pytensor_ops.native._encoding import Action, Kernel
 from pytensor_ops.native._recording import Buffer, KernelCall, PythonCall, View, current
@@ -23,6 +25,8 @@ from pytensor_ops.program._arrays import (
 
 _LOOP = Kernel("loop")
 _COMPARE = Kernel("compare", action=Action.COMPARE, may_fail=True)
+# A smaller constant takes no time to prepare.
+_LEAST_PREPARED_BYTES = 1024
 
 
 class Memory(NamedTuple):
@@ -51,6 +55,12 @@ def numpy_view(pointer: int, like: Any) -> np.ndarray:
         "strides": like.strides,
     }
     return np.asarray(holder)
+
+
+def _declare_constant(value: np.ndarray) -> None:
+    """While it lives, kernels may keep what they prepare from it: see runtime/prepared.h."""
+    core.po_hold_constant(pointer := value.ctypes.data)
+    weakref.finalize(value, core.po_drop_constant, pointer)
 
 
 class NativeArray(Array):
@@ -83,6 +93,8 @@ class NativeArray(Array):
     def from_host(cls, value: np.ndarray, kept: bool = False) -> Any:
         """What Python computes follows from shapes and from `get`, so a plan may keep it."""
         value = np.require(value, value.dtype.newbyteorder("="), "A")
+        if kept and value.nbytes >= _LEAST_PREPARED_BYTES:
+            _declare_constant(value := value.view())
         return cls.over(value, Buffer(constant=value))
 
     @classmethod
