@@ -15,6 +15,7 @@ from pytensor_ops.ops.activations import (
     silu,
     sincos,
 )
+from pytensor_ops.ops.affine_grid import affine_grid
 from pytensor_ops.ops.attention import scaled_dot_product_attention
 from pytensor_ops.ops.conv import (
     conv1d,
@@ -29,6 +30,7 @@ from pytensor_ops.ops.crop import attention_crop, crop_window
 from pytensor_ops.ops.dropout import dropout
 from pytensor_ops.ops.flow import horn_schunck
 from pytensor_ops.ops.gelu import gelu
+from pytensor_ops.ops.grid_sample import grid_sample
 from pytensor_ops.ops.im2col import col2im, im2col
 from pytensor_ops.ops.kernel_op import KernelOp
 from pytensor_ops.ops.lrn import lrn
@@ -53,6 +55,7 @@ from pytensor_ops.runtime import release_memory, runtime_info
 __all__ = [
     "KernelOp",
     "__version__",
+    "affine_grid",
     "attention_crop",
     "avg_pool1d",
     "avg_pool2d",
@@ -71,6 +74,7 @@ __all__ = [
     "dropout",
     "elu",
     "gelu",
+    "grid_sample",
     "hardsigmoid",
     "hardswish",
     "horn_schunck",

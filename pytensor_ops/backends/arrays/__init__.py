@@ -9,6 +9,7 @@ from pytensor_ops.backends.arrays import (  # noqa: F401
     crop,
     dropout,
     flow,
+    grid_sample,
     lrn,
     optim,
     softmax,
