@@ -11,7 +11,7 @@ from pytensor_ops.backends.arrays._framework import Array, Framework, Shape, for
 from pytensor_ops.ops.pad import Pad
 from pytensor_ops.ops.resize import Resample
 
-_NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def _on_each_axis(along: Callable[..., Array]) -> Callable[..., Array]:
