@@ -15,13 +15,15 @@ import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import DisconnectedInputError
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorLike, TensorVariable
+from pytensor.tensor.elemwise import DimShuffle
 
 from pytensor_ops._shared import DeviceSharedVariable, shared
-from pytensor_ops.ops._arguments import Arguments, cast
-from pytensor_ops.ops.optim import CheckGradients, OptimiserStep
+from pytensor_ops.ops._arguments import ANY_RANK, Arguments, cast, promote
+from pytensor_ops.ops.optim import CheckGradients, GlobalNorm, OptimiserStep
 
-__all__ = ["adadelta", "adagrad", "adam", "rmsprop", "sgd"]
+__all__ = ["adadelta", "adagrad", "adam", "adamw", "clip_by_global_norm", "rmsprop", "sgd"]
 
 _LossOrGrads: TypeAlias = TensorVariable | Sequence[TensorLike]
 _Params = Iterable[SharedVariable]
@@ -29,8 +31,9 @@ _Scalar: TypeAlias = float | TensorVariable
 _Updates = dict[SharedVariable, TensorVariable]
 _Function = TypeVar("_Function", bound=Callable[..., _Updates])
 
-# Numba compiles a node slowly if it has many inputs.
-_CHECKED_AT_ONCE = 8
+# Numba compiles a node slowly if it has many inputs. See also kMostArrays in
+# common_src/ops/global_norm.h.
+_ARRAYS_AT_ONCE = 8
 
 
 def _setting(args: Arguments, name: str, value: _Scalar, **limits: float) -> TensorVariable:
@@ -96,6 +99,27 @@ def _gradients(
     return gradients
 
 
+def _before_clipping(
+    gradients: list[TensorVariable],
+) -> tuple[list[TensorVariable], TensorVariable | float]:
+    """What `clip_by_global_norm` was given and its factor, or else these gradients and 1.
+
+    The steps apply the factor as they read, which saves a pass and a copy of every gradient.
+    """
+    nodes = [gradient.owner for gradient in gradients]
+    if not all(node and node.op == pt.mul and len(node.inputs) == 2 for node in nodes):
+        return gradients, 1.0
+    unclipped, spread = map(list, zip(*(node.inputs for node in nodes), strict=True))
+    [factor, *others] = {
+        v.owner.inputs[0] if v.owner and isinstance(v.owner.op, DimShuffle) else v for v in spread
+    }
+    if others or factor.ndim or any(g.dtype != factor.dtype for g in unclipped):
+        return gradients, 1.0
+    if not any(v.owner and isinstance(v.owner.op, GlobalNorm) for v in ancestors([factor])):
+        return gradients, 1.0
+    return unclipped, factor
+
+
 def _state(param: SharedVariable, index: int, slot: str) -> SharedVariable:
     like = np.int64(0) if slot == "step" else param.get_value(borrow=True)
     name = f"{param.name or f'param{index}'}/{slot}"
@@ -116,18 +140,23 @@ def _updates(
     momentum: TensorVariable | None = None,
     decay: TensorVariable | None = None,
     epsilon: _Scalar = 0.0,
+    weight_decay: _Scalar,
+    decoupled: bool = False,
 ) -> _Updates:
     params = _parameters(args, params)
-    gradients = _gradients(args, loss_or_grads, params)
+    gradients, factor = _before_clipping(_gradients(args, loss_or_grads, params))
     groups = [[p, *(_state(p, i, slot) for slot in slots)] for i, p in enumerate(params)]
     rate, zero = _setting(args, "learning_rate", learning_rate), pt.constant(0, dtype="float64")
     optional = [zero if setting is None else setting for setting in (momentum, decay)]
-    settings = pt.stack([rate, *optional, _setting(args, "epsilon", epsilon)])
+    penalty = _setting(args, "weight_decay", weight_decay)
+    penalties = [zero, penalty] if decoupled else [penalty, zero]
+    scale = _setting(args, "the clipping's factor", factor)
+    settings = pt.stack([rate, *optional, _setting(args, "epsilon", epsilon), *penalties, scale])
 
     # The state has the shape that the parameter must keep.
     pairs = [(group[bool(slots)], g) for group, g in zip(groups, gradients, strict=True)]
-    for first in range(0, len(pairs), _CHECKED_AT_ONCE):
-        some = [value for pair in pairs[first : first + _CHECKED_AT_ONCE] for value in pair]
+    for first in range(0, len(pairs), _ARRAYS_AT_ONCE):
+        some = [value for pair in pairs[first : first + _ARRAYS_AT_ONCE] for value in pair]
         settings = CheckGradients(function=args.function)(settings, np.int64(first), *some)
 
     step = OptimiserStep(function=args.function, rule=rule)
@@ -144,12 +173,14 @@ params : list of SharedVariable
     What to train, in float32 or float64.
 learning_rate : float or TensorVariable
     At least 0. This and the numbers below may be symbolic scalars."""
+    weight_decay = """weight_decay : float or TensorVariable
+    This times a parameter is added to its gradient."""
     returns = """Returns
 -------
 dict
     The `updates` for `pytensor.function`: each parameter, and then its state."""
     function.__doc__ = inspect.cleandoc(function.__doc__ or "").format(
-        common=common, returns=returns
+        common=common, weight_decay=weight_decay, returns=returns
     )
     return function
 
@@ -162,6 +193,7 @@ def sgd(
     *,
     momentum: _Scalar = 0.0,
     nesterov: bool = False,
+    weight_decay: _Scalar = 0.0,
 ) -> _Updates:
     """Gradient descent: ``b = momentum * b + gradient``, then a step along ``b``.
 
@@ -172,6 +204,7 @@ def sgd(
         With a constant 0 there is no state.
     nesterov : bool
         Step along ``gradient + momentum * b`` instead. It needs a momentum.
+    {weight_decay}
 
     {returns}
 
@@ -190,7 +223,16 @@ def sgd(
     if nesterov and _is_zero(setting):
         raise args.error(ValueError, "momentum", "be above 0 with nesterov=True", momentum)
     slots = [] if _is_zero(setting) else ["momentum_buffer"]
-    return _updates(args, loss_or_grads, params, rule, slots, learning_rate, momentum=setting)
+    return _updates(
+        args,
+        loss_or_grads,
+        params,
+        rule,
+        slots,
+        learning_rate,
+        momentum=setting,
+        weight_decay=weight_decay,
+    )
 
 
 @_documented
@@ -200,6 +242,7 @@ def adagrad(
     learning_rate: _Scalar = 0.01,
     *,
     epsilon: _Scalar = 1e-10,
+    weight_decay: _Scalar = 0.0,
 ) -> _Updates:
     """Divide each gradient by the root of the sum of its squares so far.
 
@@ -208,6 +251,7 @@ def adagrad(
     {common}
     epsilon : float or TensorVariable
         Added to the divisor.
+    {weight_decay}
 
     {returns}
 
@@ -221,7 +265,16 @@ def adagrad(
     (0.99, ['w', 'w/sum'])
     """
     args = Arguments("adagrad")
-    return _updates(args, loss_or_grads, params, "adagrad", ["sum"], learning_rate, epsilon=epsilon)
+    return _updates(
+        args,
+        loss_or_grads,
+        params,
+        "adagrad",
+        ["sum"],
+        learning_rate,
+        epsilon=epsilon,
+        weight_decay=weight_decay,
+    )
 
 
 @_documented
@@ -232,6 +285,7 @@ def adadelta(
     *,
     rho: _Scalar = 0.9,
     epsilon: _Scalar = 1e-6,
+    weight_decay: _Scalar = 0.0,
 ) -> _Updates:
     """Scale each gradient by the size of recent steps over that of recent gradients.
 
@@ -242,6 +296,7 @@ def adadelta(
         The decay of both mean squares, from 0 to 1.
     epsilon : float or TensorVariable
         Added to both mean squares.
+    {weight_decay}
 
     {returns}
 
@@ -257,7 +312,15 @@ def adadelta(
     args, slots = Arguments("adadelta"), ["square_avg", "acc_delta"]
     decay = _setting(args, "rho", rho, most=1)
     return _updates(
-        args, loss_or_grads, params, "adadelta", slots, learning_rate, decay=decay, epsilon=epsilon
+        args,
+        loss_or_grads,
+        params,
+        "adadelta",
+        slots,
+        learning_rate,
+        decay=decay,
+        epsilon=epsilon,
+        weight_decay=weight_decay,
     )
 
 
@@ -271,6 +334,7 @@ def rmsprop(
     epsilon: _Scalar = 1e-8,
     momentum: _Scalar = 0.0,
     centered: bool = False,
+    weight_decay: _Scalar = 0.0,
 ) -> _Updates:
     """Divide each gradient by its recent root mean square.
 
@@ -285,6 +349,7 @@ def rmsprop(
         Applied to the divided gradient.
     centered : bool
         Divide by the recent standard deviation instead.
+    {weight_decay}
 
     {returns}
 
@@ -309,6 +374,7 @@ def rmsprop(
         momentum=setting,
         decay=_setting(args, "rho", rho, most=1),
         epsilon=epsilon,
+        weight_decay=weight_decay,
     )
 
 
@@ -321,6 +387,7 @@ def adam(
     beta1: _Scalar = 0.9,
     beta2: _Scalar = 0.999,
     epsilon: _Scalar = 1e-8,
+    weight_decay: _Scalar = 0.0,
 ) -> _Updates:
     """Step along each gradient's recent mean over its root mean square, both unbiased.
 
@@ -331,6 +398,7 @@ def adam(
         The decay of the mean and of the mean square, from 0 to below 1.
     epsilon : float or TensorVariable
         Added to the divisor.
+    {weight_decay}
 
     {returns}
 
@@ -343,7 +411,54 @@ def adam(
     >>> round(float(w.get_value()), 4), [variable.name for variable in updates]
     (0.999, ['w', 'w/exp_avg', 'w/exp_avg_sq', 'w/step'])
     """
-    args = Arguments("adam")
+    return _adam("adam", loss_or_grads, params, learning_rate, beta1, beta2, epsilon, weight_decay)
+
+
+@_documented
+def adamw(
+    loss_or_grads: _LossOrGrads,
+    params: _Params,
+    learning_rate: _Scalar = 1e-3,
+    *,
+    weight_decay: _Scalar = 0.01,
+    beta1: _Scalar = 0.9,
+    beta2: _Scalar = 0.999,
+    epsilon: _Scalar = 1e-8,
+) -> _Updates:
+    """`adam`, with a weight decay that does not pass through its means.
+
+    Parameters
+    ----------
+    {common}
+    weight_decay : float or TensorVariable
+        Each step first multiplies a parameter by ``1 - learning_rate * weight_decay``.
+    beta1, beta2, epsilon : float or TensorVariable
+        As in `adam`.
+
+    {returns}
+
+    Examples
+    --------
+    >>> import pytensor, pytensor_ops as po
+    >>> w = pytensor.shared(1.0, "w")
+    >>> _ = pytensor.function([], updates=po.optim.adamw(w**2, [w], weight_decay=0.5))()
+    >>> round(float(w.get_value()), 4)
+    0.9985
+    """
+    return _adam("adamw", loss_or_grads, params, learning_rate, beta1, beta2, epsilon, weight_decay)
+
+
+def _adam(
+    function: str,
+    loss_or_grads: _LossOrGrads,
+    params: _Params,
+    learning_rate: _Scalar,
+    beta1: _Scalar,
+    beta2: _Scalar,
+    epsilon: _Scalar,
+    weight_decay: _Scalar,
+) -> _Updates:
+    args = Arguments(function)
     return _updates(
         args,
         loss_or_grads,
@@ -354,4 +469,57 @@ def adam(
         momentum=_setting(args, "beta1", beta1, below=1),
         decay=_setting(args, "beta2", beta2, below=1),
         epsilon=epsilon,
+        weight_decay=weight_decay,
+        decoupled=function == "adamw",
     )
+
+
+def clip_by_global_norm(
+    grads: Sequence[TensorLike], limit: _Scalar
+) -> tuple[list[TensorVariable], TensorVariable]:
+    """Scale gradients down together, so that the L2 norm of all their elements is at most `limit`.
+
+    The norm is right even where the squares would overflow or underflow. An optimiser that is given
+    the result applies the factor in its own pass over memory.
+
+    Parameters
+    ----------
+    grads : list of tensor_like
+        Of any shapes.
+    limit : float or TensorVariable
+        At least 0. It may be a symbolic scalar.
+
+    Returns
+    -------
+    grads : list of TensorVariable
+        Each times ``min(1, limit / norm)``.
+    norm : TensorVariable
+        The norm before clipping, in the gradients' widest type.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> grads, norm = po.optim.clip_by_global_norm([[3.0], [0.0, 4.0]], 2.5)
+    >>> [gradient.eval().tolist() for gradient in grads], norm.eval().item()
+    ([[1.5], [0.0, 2.0]], 5.0)
+    """
+    args = Arguments("clip_by_global_norm")
+    if not isinstance(grads, list | tuple):
+        raise args.error(TypeError, "grads", "be a list of gradients", grads)
+    if not grads:
+        raise args.error(ValueError, "grads", "hold at least one gradient", grads)
+    tensors = [
+        promote(args.tensor(f"grads[{i}]", g, ANY_RANK, "any shape"))[0]
+        for i, g in enumerate(grads)
+    ]
+    most, norm = _setting(args, "limit", limit), pt.constant(0, dtype="float64")
+    dtypes = sorted({g.dtype for g in tensors})
+    for dtype in dtypes:
+        alike = [g for g in tensors if g.dtype == dtype]
+        for first in range(0, len(alike), _ARRAYS_AT_ONCE):
+            norm = GlobalNorm(function=args.function)(norm, *alike[first : first + _ARRAYS_AT_ONCE])
+    # Both sides of the fraction are chosen, so that a norm of 0 divides nothing.
+    within = norm <= most
+    factor = pt.switch(within, 1, most) / pt.switch(within, 1, norm)
+    factors = {dtype: factor.astype(dtype) for dtype in dtypes}
+    return [g * factors[g.dtype] for g in tensors], norm.astype(dtypes[-1])

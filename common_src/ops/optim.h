@@ -9,9 +9,18 @@ enum class Rule { kSgd, kNesterov, kAdagrad, kAdadelta, kRmsprop, kCentredRmspro
 
 // A parameter has at most this many arrays of state.
 inline constexpr int kMostSlots = 3;
-// The length of the vector of settings: the rate, the momentum or first decay, the decay of the
-// squares, and epsilon.
-inline constexpr int kSettings = 4;
+// The places in the vector of settings. kDecay is that of the squares, and kMomentum is also
+// Adam's first decay. Pickles of formats 2 and 3 have only those before kWeightDecay.
+enum Setting {
+  kRate,
+  kMomentum,
+  kDecay,
+  kEpsilon,
+  kWeightDecay,
+  kDecoupledDecay,
+  kGradientScale,
+  kSettings
+};
 
 template <class T>
 struct Coefficients {
@@ -19,16 +28,29 @@ struct Coefficients {
   // 1 - momentum and 1 - decay, which would lose digits if they were subtracted in float32.
   T fresh_momentum, fresh_decay;
   T correction;  // Of Adam's root mean square.
+  T weight_decay, gradient_scale;
+  T shrink;  // What AdamW's decay multiplies the parameter by.
 };
 
 // `step` counts Adam's updates, this one included, and is 0 for the other rules.
 template <class T>
-inline Coefficients<T> coefficients(const double* settings, i64 step) {
-  const double momentum = settings[1], decay = settings[2];
-  const double rate = step ? settings[0] / (1 - pow(momentum, double(step))) : settings[0];
+inline Coefficients<T> coefficients(const double* settings, i64 length, i64 step) {
+  const double momentum = settings[kMomentum], decay = settings[kDecay];
+  const double rate = settings[kRate] / (step ? 1 - pow(momentum, double(step)) : 1);
   const double correction = step ? 1 / sqrt(1 - pow(decay, double(step))) : 1;
-  return {T(rate),         T(momentum),  T(decay),     T(settings[3]),
-          T(1 - momentum), T(1 - decay), T(correction)};
+  const auto newer = [&](Setting place, double off) {
+    return place < length ? settings[place] : off;
+  };
+  return {T(rate),
+          T(momentum),
+          T(decay),
+          T(settings[kEpsilon]),
+          T(1 - momentum),
+          T(1 - decay),
+          T(correction),
+          T(newer(kWeightDecay, 0)),
+          T(newer(kGradientScale, 1)),
+          T(1 - settings[kRate] * newer(kDecoupledDecay, 0))};
 }
 
 // A decaying average would stick at a subnormal number, on which Intel's processors are very slow.
@@ -79,6 +101,17 @@ inline V direction(Rule rule, int slots, const Coefficients<T>& c, V gradient, V
   }
 }
 
+// Updates `values`: the parameter, and then its slots. A setting that is off is skipped, so that it
+// cannot change how the rest is rounded.
+template <class T, class V, class Root>
+inline void update(Rule rule, int slots, const Coefficients<T>& c, V gradient, V* values,
+                   const Root& root) {
+  if (c.gradient_scale != 1) gradient *= c.gradient_scale;
+  if (c.weight_decay != 0) gradient += c.weight_decay * values[0];
+  if (c.shrink != 1) values[0] *= c.shrink;
+  values[0] -= c.rate * direction(rule, slots, c, gradient, values + 1, root);
+}
+
 }  // namespace po::optim
 
 #ifndef __CUDACC_RTC__
@@ -99,7 +132,8 @@ struct Params {
 };
 
 inline void require_settings(const po_tensor& settings) {
-  require_like(settings, "the settings", kDtype<double>, {kSettings});
+  const bool is_old = settings.ndim == 1 && settings.shape[0] == kWeightDecay;
+  require_like(settings, "the settings", kDtype<double>, {is_old ? kWeightDecay : kSettings});
 }
 
 // Inputs: the settings, the first parameter's number, and then pairs of an array with a
@@ -113,7 +147,7 @@ inline void infer_check(const po_call& call) {
         first ? "the gradient of params[" + to_text(*first + i / 2 - 1) + "]" : "a gradient";
     require_like(call.inputs[i + 1], name.c_str(), call.inputs[i].dtype, call.inputs[i]);
   }
-  set_output(call, 0, kDtype<double>, {kSettings});
+  set_output(call, 0, kDtype<double>, call.inputs[0]);
 }
 
 // Inputs: the settings, the gradient, and then what the outputs replace: the parameter, its

@@ -8,7 +8,8 @@ namespace po::optim {
 namespace {
 
 void pass_settings(const po_call& call) {
-  std::copy_n(Contiguous<double>(call, 0).get(), kSettings, output_data<double>(call, 0));
+  std::copy_n(Contiguous<double>(call, 0).get(), call.inputs[0].shape[0],
+              output_data<double>(call, 0));
 }
 
 template <class T, Rule rule, int slots>
@@ -17,7 +18,8 @@ void step(const po_call& call) {
   if (rule == Rule::kAdam) {
     count = *output_data<i64>(call, 1 + slots) = *Contiguous<i64>(call, 3 + slots).get() + 1;
   }
-  const Coefficients<T> c = coefficients<T>(Contiguous<double>(call, 0).get(), count);
+  const Coefficients<T> c =
+      coefficients<T>(Contiguous<double>(call, 0).get(), call.inputs[0].shape[0], count);
   const Contiguous<T> gradients(call, 1);
   Contiguous<T> given[1 + slots];
   const T* from[1 + slots];
@@ -34,8 +36,8 @@ void step(const po_call& call) {
     PO_UNROLL for (int s = 0; s <= slots; ++s) __builtin_prefetch(from[s] + i + kAhead);
     Vec<T> values[1 + kMostSlots];
     PO_UNROLL for (int s = 0; s <= slots; ++s) values[s] = load(from[s] + i, lanes);
-    values[0] -= c.rate * direction(rule, slots, c, load(gradient + i, lanes), values + 1,
-                                    [](Vec<T> v) { return square_root<T>(v); });
+    update(rule, slots, c, load(gradient + i, lanes), values,
+           [](Vec<T> v) { return square_root<T>(v); });
     PO_UNROLL for (int s = 1; s <= slots; ++s) values[s] = without_subnormals<T>(values[s]);
     PO_UNROLL for (int s = 0; s <= slots; ++s) store(to[s] + i, values[s], lanes);
   });

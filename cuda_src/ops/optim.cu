@@ -8,6 +8,7 @@ template <class T>
 struct OptimiserStep {
   PO_KERNEL("optim.cu", optimiser_step);
   const double* settings;
+  i64 settings_length;
   const i64* step;  // Adam's count, this step included.
   const T* gradient;
   const T* from[4];  // The parameter and its slots.
@@ -36,14 +37,14 @@ __global__ void __launch_bounds__(kThreads)
     optimiser_step(const __grid_constant__ OptimiserStep<T> a) {
   // By one thread, since most cards are slow at float64.
   __shared__ optim::Coefficients<T> c;
-  if (threadIdx.x == 0) c = optim::coefficients<T>(a.settings, a.step ? *a.step : 0);
+  if (threadIdx.x == 0)
+    c = optim::coefficients<T>(a.settings, a.settings_length, a.step ? *a.step : 0);
   __syncthreads();
   for_each_index(a.size, [&](i64 i) {
     T values[1 + optim::kMostSlots];
 #pragma unroll
     for (int s = 0; s <= optim::kMostSlots; ++s) values[s] = s <= a.slots ? a.from[s][i] : 0;
-    values[0] -= c.rate * optim::direction(a.rule, a.slots, c, a.gradient[i], values + 1,
-                                           [](T v) { return sqrt(v); });
+    optim::update(a.rule, a.slots, c, a.gradient[i], values, [](T v) { return sqrt(v); });
 #pragma unroll
     for (int s = 0; s <= optim::kMostSlots; ++s) {
       if (s <= a.slots) a.to[s][i] = s ? optim::without_subnormals<T>(values[s]) : values[s];
@@ -77,6 +78,7 @@ void step(Session& session, const po_call& call) {
     using T = decltype(zero);
     const i64 size = Shape(call.inputs[1]).elements();
     OptimiserStep<T> a{session.input<double>(0),
+                       call.inputs[0].shape[0],
                        count,
                        session.input<T>(1),
                        {},

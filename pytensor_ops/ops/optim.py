@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import pytensor.tensor as pt
 from pytensor.gradient import grad_undefined
 from pytensor.graph.basic import Apply
+from pytensor.tensor import TensorVariable
 
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
@@ -15,7 +17,7 @@ from pytensor_ops.ops._declarations import (
 
 
 class OptimiserOp(NativeOp):
-    """Input 0 is the settings: the rate, the momentum, the decay of squares, and epsilon."""
+    """Input 0 is the settings, in the order of Setting in common_src/ops/optim.h."""
 
     batching = Batching.LOOP
 
@@ -66,6 +68,21 @@ class OptimiserStep(OptimiserOp):
 
     def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
         return [(i, i + 2) for i in range(len(node.outputs))]
+
+
+class GlobalNorm(NativeOp):
+    """A float64 scalar, some arrays of one type -> the L2 norm of them all, in float64
+
+    So a chain of these takes any number of arrays.
+    """
+
+    operation = "global_norm"
+    batching = Batching.LOOP
+
+    def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
+        norm = self(*inputs)
+        weight = upstream / pt.switch(pt.eq(norm, 0), 1, norm)
+        return [value * weight.astype(value.dtype) for value in inputs]
 
 
 Step = OptimiserStep  # The name in pickles of formats 2 and 3.

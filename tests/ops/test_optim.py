@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pytensor.graph.traversal import ancestors
 from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
@@ -23,6 +24,8 @@ from tests.support.backends import (
     symbols,
 )
 
+LARGE = {"clipping": (lambda g: po.optim.clip_by_global_norm([g], 1.0)[0][0], (3, 70001))}
+
 
 def other_graphs(dtype):
     [gradient] = symbols([value := pull(0).astype(dtype)])
@@ -31,6 +34,7 @@ def other_graphs(dtype):
         updates = getattr(po.optim, function)([gradient], [parameter], **options)
         yield [gradient], list(updates.values()), [value]
         gradient = gradient.type()
+    yield [gradient], po.optim.clip_by_global_norm([gradient, 2 * gradient], 1.0)[0], [value]
 
 
 def trainer(backend, name, dtype, value=None):
@@ -232,6 +236,97 @@ def test_a_bad_label_changes_nothing():
     assert bits(updates) == before
 
 
+def run_alone(backend, function, options, gradient_of):
+    """The parameter after some steps. gradient_of(pulled, parameter) gives their gradient."""
+    parameter, pulled = pytensor.shared(start()), pt.vector()
+    updates = getattr(po.optim, function)([gradient_of(pulled, parameter)], [parameter], **options)
+    train(backend.function([pulled], [], updates=updates), "float64", range(10))
+    return parameter.get_value()
+
+
+@pytest.mark.parametrize("name", ["nesterov", "adagrad", "adadelta", "centred", "adam"])
+def test_weight_decay_joins_the_gradient(device, name):
+    function, options = CASES[name]
+    ours = run_alone(device, function, options | {"weight_decay": 0.3}, lambda g, w: g)
+    assert_close(ours, run_alone(PERFORM, *CASES[name], lambda g, w: g + 0.3 * w), 1e-13)
+
+
+def test_clipped_adamw(backend):
+    halves = [pytensor.shared(half) for half in np.split(start(), [20])]
+    pulled = pt.vector()
+    clipped, norm = po.optim.clip_by_global_norm([pulled[:20], pulled[20:]], 4.0)
+    updates = po.optim.adamw(clipped, halves, 0.1, weight_decay=0.2)
+    assert not set(clipped) & set(ancestors(updates.values()))
+    step = backend.function([pulled], norm, updates=updates)
+    expected, mean, square = start(), 0, 0
+    for i, size in enumerate([1, 0.1, 3, 0.5], start=1):
+        g = size * pull(i)
+        assert_close(np.asarray(step(g)), np.linalg.norm(g), 1e-14)
+        g = g * min(1, 4 / np.linalg.norm(g))
+        mean, square = 0.9 * mean + 0.1 * g, 0.999 * square + 0.001 * g**2
+        spread = np.sqrt(square / (1 - 0.999**i)) + 1e-8
+        expected = expected * (1 - 0.1 * 0.2) - 0.1 * mean / (1 - 0.9**i) / spread
+    assert_close(np.concatenate([half.get_value() for half in halves]), expected, 1e-13)
+
+
+def clipped_and_norm(*gradients, limit=1.0):
+    clipped, norm = po.optim.clip_by_global_norm(gradients, limit)
+    return [*clipped, norm]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unit"),
+    [("float32", 1e20), ("float32", 1e-30), ("float64", 1e200), ("float64", 1e-200)],
+)
+def test_clipping_where_squares_are_out_of_range(device, dtype, unit):
+    limit = min(unit, 1)
+    gradient = np.array([3 * unit, 4 * unit], dtype)
+    for clipped, norm in device.run(partial(clipped_and_norm, limit=limit), gradient):
+        np.testing.assert_allclose(
+            clipped, np.array([0.6 * limit, 0.8 * limit], dtype), 1e-6, strict=True
+        )
+        np.testing.assert_allclose(norm, np.array(5 * unit, dtype), 1e-6, strict=True)
+
+
+@pytest.mark.parametrize("limit", [0, 1])
+def test_clipping_zeros(device, limit):
+    for clipped, norm in device.run(partial(clipped_and_norm, limit=limit), np.zeros(2, "float32")):
+        assert (clipped.tolist(), norm) == ([0, 0], 0)
+
+
+def test_the_norm_shows_a_value_that_is_not_finite(device):
+    for values in ([1, np.inf], [np.nan, 1], [np.nan, np.inf]):
+        for *_, norm in device.run(clipped_and_norm, *np.array(values)[:, None]):
+            np.testing.assert_equal(norm, sum(values))
+
+
+def test_clipping_many_arrays_of_both_types(device, rng):
+    shapes = [(), (0, 2), (3, 11_001), *[(i, 3) for i in range(1, 9)]]
+    values = [rng.standard_normal(shape, "float32").T for shape in shapes] + [np.ones(5)]
+    expected = np.linalg.norm(np.concatenate([value.ravel() for value in values]))
+    for *clipped, norm in device.once().run(clipped_and_norm, *values):
+        assert_close(norm, expected, 1e-6)
+        for result, value in zip(clipped, values, strict=True):
+            assert result.dtype == value.dtype
+            assert_close(result, value / expected, 1e-6)
+
+
+def test_clipping_is_differentiable(rng):
+    def build(a, b):
+        return pt.concatenate([value.ravel() for value in clipped_and_norm(a, b)])
+
+    report = po.check_op(build, *rng.standard_normal((2, 2, 3)), modes=[QUICK])
+    assert set(report.values()) == {"passed"}, report
+
+
+def test_bad_clipping():
+    clip = po.optim.clip_by_global_norm
+    assert "grads must be a list of gradients" in first_line(TypeError, clip, pt.vector(), 1)
+    assert "grads must hold at least one" in first_line(ValueError, clip, [], 1)
+    assert "grads[1] must be a tensor" in first_line(TypeError, clip, [1.0, None], 1)
+    assert "limit must be at least 0, got -1.0" in first_line(ValueError, clip, [1.0], -1)
+
+
 W = pytensor.shared(np.ones(2), "w")
 
 
@@ -258,6 +353,7 @@ W = pytensor.shared(np.ones(2), "w")
         (dict(learning_rate=pt.vector()), TypeError, "learning_rate must have 0 dimensions"),
         (dict(beta1=1), ValueError, "beta1 must be below 1, got 1.0"),
         (dict(epsilon=-1), ValueError, "epsilon must be at least 0"),
+        (dict(weight_decay=-1), ValueError, "weight_decay must be at least 0"),
     ],
 )
 def test_bad_argument(change, kind, message):

@@ -1,5 +1,6 @@
-"""The optimisers' steps."""
+"""The optimisers' steps, and the norm that clipping needs."""
 
+import math
 from typing import Any
 
 from pytensor_ops.backends.arrays._framework import Array, Framework, Shape, formula
@@ -17,8 +18,12 @@ def _step(
 ) -> list[Array]:
     """The arithmetic of common_src/ops/optim.h."""
     root, (parameter, *state) = fw.xp.sqrt, arrays
-    rate, momentum, decay, epsilon = fw.cast(settings, g.dtype)
-    _, fresh_momentum, fresh_decay, _ = fw.cast(1 - settings, g.dtype)
+    rate, momentum, decay, epsilon, *newer = fw.cast(settings, g.dtype)
+    fresh_momentum, fresh_decay = fw.cast(1 - settings[1:3], g.dtype)
+    if newer:
+        weight_decay, _, gradient_scale = newer
+        g = g * gradient_scale + fw.xp.where(weight_decay == 0, 0, weight_decay * parameter)
+        parameter = parameter * fw.cast(1 - settings[0] * settings[5], g.dtype)
 
     def blend(slot: int, value: Array, fresh: Array) -> Array:
         state[slot] = state[slot] + fresh * (value - state[slot])
@@ -56,3 +61,15 @@ def _step(
     least, slots = fw.xp.finfo(g.dtype).tiny, len(state) - (op.rule == "adam")
     state[:slots] = [fw.xp.where(abs(value) < least, 0, value) for value in state[:slots]]
     return [parameter - rate * direction, *state]
+
+
+@formula(optim.GlobalNorm)
+def _global_norm(fw: Framework, op: Any, shape: Shape, norm: Array, *arrays: Array) -> Array:
+    for x in arrays:
+        if math.prod(x.shape):
+            # Dividing by the largest element keeps the squares in range.
+            largest = abs(x).max()
+            unit = fw.xp.where((largest > 0) & fw.xp.isfinite(largest), largest, 1)
+            own = fw.cast(fw.xp.sqrt(((x / unit) ** 2).sum()), norm.dtype) * unit
+            norm = fw.xp.hypot(norm, own)
+    return norm
