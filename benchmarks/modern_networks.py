@@ -1,7 +1,6 @@
 """Four networks of today's kind, written once for PyTensor and for PyTorch.
 
-Each is a function of a `Layers` object and the images. For PyTensor the layers are plain: our
-convolution, pooling and softmax, and all else in PyTensor's own Ops. PyTorch uses its own layers.
+Each is a function of a `Layers` object and the images: see modern_layers.py and modern_torch.py.
 """
 
 from collections.abc import Callable
@@ -10,12 +9,19 @@ from typing import Any, NamedTuple
 
 def resnet(f: Any, x: Any) -> Any:
     """ResNet-18 in its CIFAR form."""
-    x = f.relu(f.batch_norm(f.conv(x, 64, 3)))
+    return _residual_blocks(f, f.relu(f.batch_norm(f.conv(x, 64, 3))), 10)
+
+
+def imagenet_resnet(f: Any, x: Any) -> Any:
+    return _residual_blocks(f, f.max_pool(f.relu(f.batch_norm(f.conv(x, 64, 7, 2))), 3), 1000)
+
+
+def _residual_blocks(f: Any, x: Any, classes: int) -> Any:
     for width, stride in [(w, s) for w in (64, 128, 256, 512) for s in (1 + (w > 64), 1)]:
         y = f.relu(f.batch_norm(f.conv(x, width, 3, stride)))
         y = f.batch_norm(f.conv(y, width, 3))
         x = f.relu(y + (x if stride == 1 else f.batch_norm(f.conv(x, width, 1, stride))))
-    return f.dense(x.mean((2, 3)), 10)
+    return f.dense(x.mean((2, 3)), classes)
 
 
 def _inverted_residual(f: Any, x: Any, expansion: int, width: int, stride: int) -> Any:
@@ -70,7 +76,7 @@ def vit(f: Any, x: Any) -> Any:
 class Network(NamedTuple):
     build: Callable[[Any, Any], Any]
     images: tuple[int, ...]
-    labels: tuple[int, ...]
+    labels: tuple[int, ...] = ()
 
 
 NETWORKS = {
@@ -78,4 +84,11 @@ NETWORKS = {
     "MobileNet": Network(mobilenet, (32, 3, 96, 96), (32,)),
     "U-Net": Network(unet, (8, 3, 64, 64), (8, 64, 64)),
     "ViT": Network(vit, (32, 3, 32, 32), (32,)),
+}
+
+FOR_INFERENCE = {
+    "ResNet-18": Network(imagenet_resnet, (1, 3, 224, 224)),
+    "MobileNet": Network(mobilenet, (1, 3, 224, 224)),
+    "U-Net": Network(unet, (1, 3, 64, 64)),
+    "ViT": Network(vit, (1, 3, 32, 32)),
 }

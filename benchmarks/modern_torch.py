@@ -1,13 +1,16 @@
-"""The modern networks' training steps in PyTorch, with its own layers and its fused AdamW."""
+"""The modern networks in PyTorch, with its own layers and its fused AdamW, and in ONNX Runtime."""
 
+import io
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from modern_layers import STATISTICS, Layers
 from modern_networks import Network
-from modern_steps import CLIP, DECAY, RATE, Layers, batch_for
+from modern_steps import CLIP, DECAY, RATE, batch_for
 from torch_pass import freshly_compiled
 
 
@@ -55,28 +58,66 @@ class TorchLayers(Layers):
         w, bias = self.matrix(x, width)
         return F.linear(x, w.T, bias)
 
-    def _affine(self, size: int) -> tuple[Any, Any]:
-        return self.filled(size, 1), self.filled(size, 0)
-
     def batch_norm(self, x: Any) -> Any:
         size = x.shape[1]
         running = self._made(lambda: torch.zeros(size)), self._made(lambda: torch.ones(size))
-        return F.batch_norm(x, *running, *self._affine(size), training=True)
+        return F.batch_norm(x, *running, *self.affine(size), training=True)
 
     def group_norm(self, x: Any, groups: int) -> Any:
-        return F.group_norm(x, groups, *self._affine(x.shape[1]))
+        return F.group_norm(x, groups, *self.affine(self.shape(x)[1]))
 
     def layer_norm(self, x: Any) -> Any:
-        return F.layer_norm(x, x.shape[-1:], *self._affine(x.shape[-1]))
+        return F.layer_norm(x, self.shape(x)[-1:], *self.affine(self.shape(x)[-1]))
 
-    def max_pool(self, x: Any) -> Any:
-        return F.max_pool2d(x, 2)
+    def max_pool(self, x: Any, size: int = 2) -> Any:
+        return F.max_pool2d(x, size, 2, (size - 1) // 2)
 
     def reflect(self, x: Any) -> Any:
         return F.pad(x, (1, 1, 1, 1), mode="reflect")
 
     def double(self, x: Any) -> Any:
         return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+
+class Frozen(TorchLayers, torch.nn.Module):
+    """A whole network, for inference."""
+
+    def __init__(self, network: Network, memory_format: Any) -> None:
+        TorchLayers.__init__(self, memory_format)
+        torch.nn.Module.__init__(self)
+        self.build, self.images = network.build, self.laid_out(batch_for(network)[0])
+        self.build(self, self.images)
+
+    def parameter(self, value: np.ndarray) -> Any:
+        return self.laid_out(value)
+
+    def shape(self, x: Any) -> tuple[int, ...]:
+        return tuple(map(int, x.shape))  # So that an export has constant sizes.
+
+    def batch_norm(self, x: Any) -> Any:
+        size = self.shape(x)[1]
+        return F.batch_norm(x, *(self.filled(size, v) for v in STATISTICS), *self.affine(size))
+
+    def forward(self, x: Any) -> Any:
+        self.taken = 0
+        return self.build(self, x)
+
+
+def pytorch_inference(network: Network, channels_last: bool = False) -> Callable[[], np.ndarray]:
+    model = Frozen(network, torch.channels_last if channels_last else torch.contiguous_format)
+    return torch.inference_mode()(lambda: model(model.images).numpy())
+
+
+def onnx_inference(network: Network) -> Callable[[], np.ndarray]:
+    import onnxruntime
+
+    model, exported = Frozen(network, torch.contiguous_format), io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (model.images,), exported, input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(exported.getvalue(), options)
+    return lambda: session.run(None, {"x": model.images.numpy()})[0]
 
 
 def pytorch(

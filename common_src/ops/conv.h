@@ -49,6 +49,7 @@ struct Problem {
   bool flip, channels_last;
   Method method;
   Activation activation;
+  bool constant_weights = false;  // Whether what is prepared from them is kept between calls.
 };
 
 // `data` is the shape of x, or for a transposed convolution that of y.

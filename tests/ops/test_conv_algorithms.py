@@ -1,5 +1,6 @@
 """Each CPU algorithm, forced in turn. test_conv.py has what "auto" chooses."""
 
+import gc
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -16,7 +17,8 @@ from pytensor_ops._native import library
 from pytensor_ops.ops.conv import chosen_algorithms
 from tests.support import reference
 from tests.support import strategies as some
-from tests.support.backends import PERFORM, TOLERANCE, assert_close, forcing, using_isa
+from tests.support.backends import PERFORM, QUICK, TOLERANCE, assert_close, forcing, using_isa
+from tests.support.modes import NATIVE_MODE
 
 TRANSFORMS = "polyphase", "winograd", "fft"
 ALGORITHMS = "implicit_gemm", "pointwise", "planar", "depthwise", *TRANSFORMS
@@ -53,6 +55,25 @@ def check(algorithm, values, **options):
         least_scale=1,
         transform=algorithm in TRANSFORMS,
     )
+
+
+@pytest.mark.parametrize("function", ["conv", "conv_transpose"])
+@pytest.mark.parametrize("algorithm", ["implicit_gemm", "polyphase", "winograd"])
+def test_constant_weights_are_prepared_for_each_shape_and_array(algorithm, function, rng):
+    options = dict(padding=1, groups=2, stride=1 + (algorithm == "polyphase"))
+    build, x = using(algorithm, function, **options), pt.dtensor4()
+    # The second array is likely to get the first one's address.
+    for _ in range(2):
+        w = rng.standard_normal((140, 70, 3, 3))
+        constant = NATIVE_MODE.compiled([x], build(x, pt.constant(w)))
+        plain = using("implicit_gemm", function, **options)(x, w)
+        for size in (3, 9, 20, 4, 5, 9, 3):
+            value = rng.standard_normal((1, 140, size, size + 1))
+            for threads in (1, 3):
+                with threadpool_limits(threads, user_api="openmp"):
+                    assert_close(constant(value), plain.eval({x: value}, mode=QUICK), 1e-11)
+        del constant, plain, w
+        gc.collect()
 
 
 @st.composite

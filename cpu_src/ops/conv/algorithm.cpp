@@ -69,7 +69,7 @@ Choice<T> choose(const Problem& problem, Direction direction) {
 template <class T>
 Method compute(const Problem& problem, Direction direction, const T* first, const T* second,
                const T* bias, T* result) {
-  const Problem joined = with_spanned_axes_as_channels(problem);
+  Problem joined = with_spanned_axes_as_channels(problem);
   const i64 copies = joined.in_channels / problem.in_channels;
   const bool reverses = problem.flip != joined.flip, of_weights = direction == Direction::kWeight;
   Buffer<T> reversed, repeated;
@@ -87,6 +87,7 @@ Method compute(const Problem& problem, Direction direction, const T* first, cons
     copy_strided(repeated.get(), bias, {{channels, copies, 1}, {copies, 1, 0}});
     bias = repeated.get();
   }
+  joined.constant_weights = !of_weights && is_constant(second);
   const Method method = run_cheapest(joined, direction, first, second, bias, result);
   if (reverses && of_weights) reverse_filters(problem, result);
   return method;

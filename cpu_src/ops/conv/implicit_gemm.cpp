@@ -7,6 +7,7 @@
 // thread plus the packed weights, whatever the size of the data.
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/conv/implicit_gemm/plan.h"
+#include "cpu_src/ops/conv/remembered.h"
 #include "cpu_src/runtime/shares.h"
 
 namespace po::conv {
@@ -233,14 +234,17 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
   };
 
   // A panel that only one tile reads is packed when it is needed, and stays in cache.
-  const bool shared = tiles > 1;
+  const bool shared = tiles > 1 || problem.constant_weights;
   const i64 all_panels = shared ? plan.lanes.group_blocks * plan.panels.count : 0;
-  const Buffer<T> packed(checked_product(all_panels, panel_size));
-  const int packers = std::min(plan.threads, threads_for(0.5 * all_panels * panel_size));
-  parallel_for(all_panels, packers, [&](i64 i, int) {
-    pack(packed.get() + i * panel_size, groups_of(plan, i / plan.panels.count),
-         channels_of(plan, i % plan.panels.count));
-  });
+  const auto pack_all = [&](T* panels) {
+    const int packers = std::min(plan.threads, threads_for(0.5 * all_panels * panel_size));
+    parallel_for(all_panels, packers, [&](i64 i, int) {
+      pack(panels + i * panel_size, groups_of(plan, i / plan.panels.count),
+           channels_of(plan, i % plan.panels.count));
+    });
+  };
+  const Prepared<T> packed(w, recipe_of<T>(problem, direction, Method::kImplicitGemm),
+                           checked_product(all_panels, panel_size), pack_all);
 
   const i64 parts = ceil_div(plan.panels.count, plan.task_panels);
   PerThread<Workspace<T>> workspaces(plan.threads);
@@ -256,9 +260,9 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
     const Range panels = piece(task % parts, plan.task_panels, plan.panels.count);
     for (i64 p = panels.begin; p < panels.end; ++p) {
       const Range channels = channels_of(plan, p);
-      T* weights =
+      const T* weights =
           shared ? packed.get() + (block * plan.panels.count + p) * panel_size : own.weights.get();
-      if (!shared) pack(weights, groups, channels);
+      if (!shared) pack(own.weights.get(), groups, channels);
       compute_panel(plan, own.stage, tile, weights, bias, groups, channels, own.target.get());
       if (direction == Direction::kForward && problem.activation != Activation::kNone) {
         T *const first = own.target.get(), *const end =

@@ -3,6 +3,7 @@
 // times shorter, which the other algorithms suit. The data is rearranged a few samples at a time.
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/conv/layout.h"
+#include "cpu_src/ops/conv/remembered.h"
 #include "cpu_src/runtime/processor.h"
 
 namespace po::conv {
@@ -34,21 +35,20 @@ class Phases {
         phased_(inner_, inner_.window, &WindowAxis::in, inner_.in_channels),
         weight_size_(inner_.groups * inner_.in_channels * inner_.out_channels *
                      volume(inner_.window, &WindowAxis::kernel)),
-        data_(inner_.batch * phased_.strides[0]),
-        weights_(weight_size_) {}
+        data_(inner_.batch * phased_.strides[0]) {}
 
   void forward(const T* x, const T* w, const T* bias, T* y) {
-    read_weights(w);
+    const Prepared<T> weights = by_phase(w);
     clear_padding();
     for_each_chunk(
         Direction::kForward, [&](const Problem& part, const Algorithm<T>& algorithm, i64 first) {
           move_data<true>(x + first * x_.strides[0], part.batch);
-          algorithm.forward(part, data_.get(), weights_.get(), bias, y + first * y_.strides[0]);
+          algorithm.forward(part, data_.get(), weights.get(), bias, y + first * y_.strides[0]);
         });
   }
 
   void backward_input(const T* dy, const T* w, const T* bias, T* dx) {
-    read_weights(w);
+    const Prepared<T> weights = by_phase(w);
     const i64 channels = outer_.in_channels;
     std::vector<T> biases(bias ? inner_.groups * inner_.in_channels : 0);
     for (size_t i = 0; i < biases.size(); ++i)
@@ -60,7 +60,7 @@ class Phases {
     for_each_chunk(Direction::kInput,
                    [&](const Problem& part, const Algorithm<T>& algorithm, i64 first) {
                      T* const samples = dx + first * x_.strides[0];
-                     algorithm.backward_input(part, dy + first * y_.strides[0], weights_.get(),
+                     algorithm.backward_input(part, dy + first * y_.strides[0], weights.get(),
                                               bias ? biases.data() : nullptr, data_.get());
                      if (has_gaps) fill(samples, part.batch, bias);
                      move_data<false>(samples, part.batch);
@@ -68,17 +68,16 @@ class Phases {
   }
 
   void backward_weight(const T* x, const T* dy, T* dw) {
-    const Buffer<T> more(inner_.batch < outer_.batch ? weight_size_ : 0);
+    const Buffer<T> sums(weight_size_), more(inner_.batch < outer_.batch ? weight_size_ : 0);
     clear_padding();
     for_each_chunk(Direction::kWeight,
                    [&](const Problem& part, const Algorithm<T>& algorithm, i64 first) {
                      move_data<true>(x + first * x_.strides[0], part.batch);
                      algorithm.backward_weight(part, data_.get(), dy + first * y_.strides[0],
-                                               (first ? more : weights_).get());
-                     for (i64 i = 0; first && i < weight_size_; ++i)
-                       weights_.get()[i] += more.get()[i];
+                                               (first ? more : sums).get());
+                     for (i64 i = 0; first && i < weight_size_; ++i) sums.get()[i] += more.get()[i];
                    });
-    move_weights<false>(dw);
+    move_weights<false>(sums.get(), dw);
   }
 
  private:
@@ -151,13 +150,16 @@ class Phases {
     });
   }
 
-  void read_weights(const T* w) {
-    clear(weights_.get(), weight_size_);
-    move_weights<true>(w);
+  Prepared<T> by_phase(const T* w) const {
+    const Recipe recipe = recipe_of<T>(outer_, Direction::kForward, Method::kPolyphase);
+    return {w, recipe, weight_size_, [&](T* phased) {
+              clear(phased, weight_size_);
+              move_weights<true>(phased, w);
+            }};
   }
 
   template <bool kToPhases, class Array>
-  void move_weights(Array* w) const {
+  void move_weights(T* phased, Array* w) const {
     const WeightLayout given(outer_, false), own(inner_, false);
     const i64 channels = outer_.in_channels, all = outer_.groups * outer_.out_channels;
     const i64 each = even_piece(all, std::max<i64>(4096 * all / weight_size_, kLanes<T>));
@@ -175,9 +177,8 @@ class Phases {
         }
         axes[3] = {some.size(), own.target, given.target};
         axes[4] = {channels, own.source, given.source};
-        transfer<kToPhases>(
-            weights_.get() + some.begin * own.target + phase * channels * own.source, w + from,
-            axes);
+        transfer<kToPhases>(phased + some.begin * own.target + phase * channels * own.source,
+                            w + from, axes);
       });
     });
   }
@@ -185,7 +186,7 @@ class Phases {
   const Problem outer_, inner_;
   const DataLayout x_, y_, phased_;
   const i64 weight_size_;
-  const Buffer<T> data_, weights_;
+  const Buffer<T> data_;
 };
 
 template <class T>
@@ -201,7 +202,7 @@ double cycles(const Problem& problem, Direction direction) {
   const double run = problem.channels_last ? problem.in_channels : inner.window[2].in;
   const double each = (problem.channels_last ? 0 : 0.8) + 8 / run + 2 * kMemoryCycles / kLanes<T>;
   return choose<T>(inner, direction).cycles * problem.batch / inner.batch + data * each +
-         3 * weights + 5e3;
+         (problem.constant_weights ? 0 : 3 * weights) + 5e3;
 }
 
 }  // namespace

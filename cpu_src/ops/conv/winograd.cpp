@@ -62,6 +62,25 @@ void make_all(const Plan& plan, Kind kind, const T* array, Range blocks, const S
   });
 }
 
+// The weights' spectra by group, target slab and source slab: the order in which they are read.
+template <class T>
+Prepared<T> all_filters(const Problem& problem, Direction direction, const Plan& plan, const T* w) {
+  const Slabs &sources = plan.sources, &targets = plan.targets;
+  const i64 pairs = plan.groups * targets.count * sources.count;
+  const i64 size = plan.spectrum_size(sources.width, targets.width);
+  const int threads = threads_for(plan.cycles);
+  const Recipe recipe = recipe_of<T>(problem, direction, Method::kWinograd, {targets.width});
+  return {w, recipe, checked_product(pairs, size), [&](T* spectra) {
+            PerThread<WeightSpectra<T>> makers(threads);
+            parallel_for(pairs, threads, [&](i64 pair, int thread) {
+              const i64 slab = pair / sources.count;
+              makers.get(thread, plan)
+                  .make(spectra + pair * size, w, slab / targets.count, pair % sources.count,
+                        slab % targets.count);
+            });
+          }};
+}
+
 template <class T>
 Ahead ahead(const T* data, i64 count) {
   return {data, count * i64{sizeof(T)}};
@@ -91,23 +110,26 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
   const int threads = threads_for(plan.cycles);
   const bool shared = plan.shared;
   const Store<T> data(plan, plan.block_rows(), sources, shared ? plan.chunk * plan.groups : 0);
-  // By (group, target slab), and then source slab: the order in which they are read.
-  const Slabs filter_slabs(sources.count * targets.width, targets.width, kLanes<T>);
-  const Store<T> filters(plan, sources.width, filter_slabs,
-                         shared ? 0 : plan.groups * targets.count);
+  const bool makes_filters = shared && !plan.constant_weights;
+  const Prepared<T> filters =
+      makes_filters ? Prepared<T>() : all_filters(problem, direction, plan, w);
+  const i64 filter_step = plan.point_step(sources.width, targets.width);
   const i64 target_step = plan.point_step(plan.block_rows(), targets.width);
   PerThread<Workspace<T>> workspaces(threads);
   const auto workspace = [&](int thread) -> Workspace<T>& {
-    return workspaces.get(thread, plan, Kind::kRecover, shared ? 0 : sources.count, i64{shared});
+    return workspaces.get(thread, plan, Kind::kRecover, shared ? 0 : sources.count,
+                          i64{makes_filters});
   };
 
   // One slab of a block's targets, from the spectra of all its sources.
   const auto compute = [&](Workspace<T>& own, const T* spectrum, i64 block, i64 group, i64 slab) {
     const i64 rows = own.target.aim(block);
     for (i64 s = 0; s < sources.count; ++s) {
-      T* filter = shared ? own.filters.get() : filters.at(group * targets.count + slab, s);
-      if (shared) own.weights.make(filter, w, group, s, slab);
-      for (i64 p = 0; p < plan.points; ++p, spectrum += data.step, filter += filters.step) {
+      const i64 pair = (group * targets.count + slab) * sources.count + s;
+      const T* filter =
+          makes_filters ? own.filters.get() : filters.get() + pair * plan.points * filter_step;
+      if (makes_filters) own.weights.make(own.filters.get(), w, group, s, slab);
+      for (i64 p = 0; p < plan.points; ++p, spectrum += data.step, filter += filter_step) {
         multiply<T>(
             {spectrum,
              sources.width,
@@ -120,18 +142,13 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
              sources[s].size(),
              ceil_div(targets[slab].size(), kLanes<T>),
              s > 0,
-             {ahead(spectrum + data.step, data.step), ahead(filter + filters.step, filters.step)}});
+             {ahead(spectrum + data.step, data.step), ahead(filter + filter_step, filter_step)}});
       }
     }
     own.target.recover(own.targets.get(), target, bias, group, slab);
   };
 
   if (!shared) {
-    parallel_for(plan.groups * targets.count * sources.count, threads, [&](i64 task, int thread) {
-      const i64 index = task / sources.count, s = task % sources.count;
-      workspace(thread).weights.make(filters.at(index, s), w, index / targets.count, s,
-                                     index % targets.count);
-    });
     return parallel_for(plan.groups * plan.blocks, threads, [&](i64 task, int thread) {
       Workspace<T>& own = workspace(thread);
       const i64 group = task / plan.blocks, block = task % plan.blocks;

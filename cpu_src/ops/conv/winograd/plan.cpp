@@ -26,6 +26,7 @@ constexpr double kCyclesPerCall = 60, kCyclesPerBlock = 1500;
 
 Plan::Plan(const Problem& problem, Direction direction, int item_size)
     : Correlation(problem, direction),
+      constant_weights(problem.constant_weights),
       direction_(direction),
       item_size_(item_size),
       lanes_(kVectorBytes / item_size) {
@@ -94,9 +95,9 @@ void Plan::divide(bool sharing) {
   const i64 side = std::sqrt(room) + lanes_ / 2;
   const i64 wide = kTargetBytes / item_size_;
   targets = Slabs(target_channels, for_weights ? std::min(side, 2 * wide) : wide, lanes_);
-  const i64 deep = for_weights ? room / targets.width + lanes_ / 2
-                   : shared    ? kSharedSourceChannels
-                               : kSourceChannels;
+  const i64 deep = for_weights                   ? room / targets.width + lanes_ / 2
+                   : shared && !constant_weights ? kSharedSourceChannels
+                                                 : kSourceChannels;
   sources = Slabs(source_channels, std::min(deep, 2 * kSourceChannels), lanes_);
   const i64 source_width = sources.count * sources.width;
   const i64 held = (for_weights ? sources.width : source_width) + targets.width;
@@ -145,13 +146,21 @@ double Plan::estimate() const {
   total += data(source, source_vectors, again ? targets.count : 1, shared);
   total += data(target, target_vectors, again ? sources.count : 1, shared && for_weights);
 
+  const double weight_bytes = weight_vectors * points * kVectorBytes;
+  if (constant_weights) {
+    if (weight_bytes > most_bytes()) return kUnsuitable;
+    // They come from memory while the products run. Without sharing, each thread reads them all.
+    const double first = kMemoryCycles * (shared ? 1 : 2) - 0.3 * block_rows();
+    const bool streams = weight_bytes / groups > cache_bytes() / 2;
+    const double later = streams ? std::max(kMemoryCycles - 0.4 * block_rows(), 3.0) : 0;
+    return total + weight_vectors * points * (std::max(first, 3.0) + (blocks - 1) * later);
+  }
   const double times = for_weights ? shares * ceil_div(blocks, chunk) : shared ? blocks : 1;
   total += weight_vectors * times *
            (points * per_point * 0.7 + taps() * (kTransposeCycles + kMemoryCycles / 2));
   if (shared) return total;
   if (forced().shared) return kUnsuitable;
   if (for_weights) return total;
-  const double weight_bytes = weight_vectors * points * kVectorBytes;
   if (weight_bytes > most_bytes()) return kUnsuitable;
   // Weights that stream from memory for every block hold up a product with few rows.
   if (weight_bytes / groups > cache_bytes() / 2) {

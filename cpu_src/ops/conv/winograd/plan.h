@@ -46,6 +46,8 @@ class Plan : public Correlation {
   // Whether the data's spectra are made first and kept for all tasks, `chunk` blocks at a time.
   // A task then transforms the weights that it needs. Otherwise it is the other way round.
   bool shared;
+  // Constant weights are transformed beforehand in either case, and so only once.
+  bool constant_weights;
   i64 chunk;
   i64 shares = 1;  // Of the weight gradient.
   double cycles = kUnsuitable;
