@@ -34,6 +34,15 @@ from pytensor_ops.ops.grid_sample import grid_sample
 from pytensor_ops.ops.im2col import col2im, im2col
 from pytensor_ops.ops.kernel_op import KernelOp
 from pytensor_ops.ops.lrn import lrn
+from pytensor_ops.ops.norm import (
+    batch_norm,
+    batch_norm_updates,
+    batch_statistics,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    rms_norm,
+)
 from pytensor_ops.ops.pad import pad
 from pytensor_ops.ops.pool import (
     avg_pool1d,
@@ -60,6 +69,9 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
+    "batch_norm_updates",
+    "batch_statistics",
     "check_op",
     "col2im",
     "conv1d",
@@ -75,10 +87,13 @@ __all__ = [
     "elu",
     "gelu",
     "grid_sample",
+    "group_norm",
     "hardsigmoid",
     "hardswish",
     "horn_schunck",
     "im2col",
+    "instance_norm",
+    "layer_norm",
     "leaky_relu",
     "log_softmax",
     "lrn",
@@ -92,6 +107,7 @@ __all__ = [
     "relu",
     "relu6",
     "resize",
+    "rms_norm",
     "runtime_info",
     "scaled_dot_product_attention",
     "shared",

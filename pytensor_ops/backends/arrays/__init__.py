@@ -11,6 +11,7 @@ from pytensor_ops.backends.arrays import (  # noqa: F401
     flow,
     grid_sample,
     lrn,
+    norm,
     optim,
     softmax,
     spatial_maps,
