@@ -10,6 +10,7 @@ enum class Kind {
   kNone,
   kRelu,
   kRelu6,
+  kMaximum,  // PyTensor's maximum(x, 0), with its gradient.
   kSilu,
   kGelu,
   kGeluTanh,
@@ -21,7 +22,7 @@ enum class Kind {
 
 struct Function {
   Kind kind;
-  double parameter;  // The leaky ReLU's slope, or the ELU's alpha.
+  double parameter;  // The leaky ReLU's slope, the ELU's alpha, or the maximum's slope at 0.
 };
 
 // V is the float type T or a vector of it. Math has `expm1`, and an `exp` that is only given
@@ -35,7 +36,7 @@ struct Formula {
 
   V value(V x) const {
     if constexpr (kKind == Kind::kNone) return x;
-    if constexpr (kKind == Kind::kRelu) return x <= 0 ? V{} : x;
+    if constexpr (kKind == Kind::kRelu || kKind == Kind::kMaximum) return x <= 0 ? V{} : x;
     if constexpr (kKind == Kind::kRelu6) return x <= 0 ? V{} : x >= 6 ? V{} + T(6) : x;
     if constexpr (kKind == Kind::kSilu) {
       const V a = distance(x), odds = Math::exp(-a);
@@ -54,6 +55,9 @@ struct Formula {
     if constexpr (kKind == Kind::kNone) return dy;
     if constexpr (kKind == Kind::kRelu) return x <= 0 ? V{} : dy;
     if constexpr (kKind == Kind::kRelu6) return x <= 0 ? V{} : x >= 6 ? V{} : dy;
+    if constexpr (kKind == Kind::kMaximum) {
+      return parameter != 0 ? (x >= 0 ? dy : dy * 0) : (x <= 0 ? dy * 0 : dy);
+    }
     if constexpr (kKind == Kind::kSilu) {
       // The slopes at a and -a add up to 1.
       const V a = distance(x), odds = Math::exp(-a), upper = 1 / (1 + odds);
@@ -100,9 +104,9 @@ inline auto with_formula(const Function& function, const Body& body) {
 
 namespace po::activations {
 
-inline constexpr const char* kKindNames[] = {"none",      "relu",       "relu6",      "silu",
-                                             "gelu",      "gelu_tanh",  "leaky_relu", "elu",
-                                             "hardswish", "hardsigmoid"};
+inline constexpr const char* kKindNames[] = {"none", "relu",      "relu6",      "maximum",
+                                             "silu", "gelu",      "gelu_tanh",  "leaky_relu",
+                                             "elu",  "hardswish", "hardsigmoid"};
 
 inline Function read_function(const Options& options) {
   return {options.choice<Kind>("activation", kKindNames), options.real("parameter")};

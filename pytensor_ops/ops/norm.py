@@ -75,22 +75,28 @@ class NormalizeOp(NormOp):
     # Whether the statistics are the Moments of x. Then x's gradient includes the part that flows
     # through them, and they get none themselves.
     own: bool = True
-    # Only rewrites/norm.py sets these two, or adds a residual. Such Ops have no derivatives.
-    activation: str = "none"
-    parameter: float = 0.0
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"activation": "none", "parameter": 0.0}
+
+    def is_connected(self, position: int) -> bool:
+        return not (self.own and STATISTICS.start <= position < STATISTICS.stop)
 
     def differentiable(self, node: Apply) -> list[bool]:
-        positions = range(len(node.inputs))
-        return [not (self.own and i in positions[STATISTICS]) for i in positions]
+        return [self.is_connected(i) for i in range(len(node.inputs))]
+
+    def joint_gradients(self, inputs: Variables, upstreams: Variables) -> Variables:
+        gradients = super().joint_gradients(inputs, upstreams)
+        return [g if self.is_connected(i) else None for i, g in enumerate(gradients)]
 
 
 class Normalize(NormalizeOp):
-    """x, weight, bias, statistics, [residual] -> y"""
+    """x, weight, bias, statistics -> y"""
 
     operation = "normalize"
 
     def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
-        return [(0, i) for i in (0, 6) if i < len(node.inputs)]
+        return [(0, 0)]
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         dweight, dbias, dx = self.relative(NormalizeGrad)(*inputs, upstream)
@@ -102,52 +108,26 @@ class Normalize(NormalizeOp):
         return [dx, dweight, dbias, dmean, number(-0.5) * dweight * weight / padded, dmean]
 
 
-class MeasureAndNormalize(NormalizeOp):
-    """x, weight, bias, [residual] -> y, statistics. Only a rewrite makes it."""
-
-    operation = "measure_and_normalize"
-
-    def results(self, inputs: Variables) -> list[Result]:
-        return super().results(inputs) + self.statistics_results(inputs[0])
-
-    def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        return [shapes[0], *self.statistics_shapes(shapes[0])]
-
-    def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
-        return [(0, i) for i in (0, 3) if i < len(node.inputs)]
-
-
 @with_props
 class NormalizeGrad(NormalizeOp):
-    """x, weight, bias, statistics, dy, [residual] -> dweight, dbias, [dx, [dresidual]]"""
+    """x, weight, bias, statistics, dy -> dweight, dbias, [dx]"""
 
     operation = "normalize_grad"
 
     gives_dx: bool = True
 
-    def _like(self, inputs: Sequence[Any]) -> list[Any]:
-        """For each output, the input whose type and shape it has."""
-        return [inputs[1], inputs[1], *[inputs[0]] * self.gives_dx, *inputs[7:]]
-
     def results(self, inputs: Variables) -> list[Result]:
-        return [Result(like.dtype, like.ndim) for like in self._like(inputs)]
+        likes = [inputs[1], inputs[1], inputs[0]][: 2 + self.gives_dx]
+        return [Result(like.dtype, like.ndim) for like in likes]
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        return self._like(shapes)
+        return [shapes[1], shapes[1], shapes[0]][: 2 + self.gives_dx]
 
     def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
-        # The activation's gradient waits in the last output while x is read again.
-        return {2: [], 3: [(2, 6)], 4: [(3, 6), (2, 0)]}[len(node.outputs)]
+        return [(2, 6), (2, 0)] if self.gives_dx else []
 
     def for_outputs(self, used: list[int]) -> NativeOp | None:
-        can_drop_dx = used == [0, 1] and self.activation == "none"
-        return self.changed(gives_dx=False) if can_drop_dx else None
-
-    def joint_gradients(self, inputs: Variables, upstreams: Variables) -> Variables:
-        gradients = list(super().joint_gradients(inputs, upstreams))
-        if self.own:
-            gradients[STATISTICS] = [None] * 3
-        return gradients
+        return self.changed(gives_dx=False) if used == [0, 1] else None
 
 
 @with_props

@@ -9,6 +9,7 @@ from pytensor_ops.rewrites import (  # noqa: F401
     in_place,
     jax_shapes,
     loss,
+    norm,
     plain_arithmetic,
     shared_values,
     softmax,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytensor.graph.replace import vectorize_graph
 
 import pytensor_ops as po
-from pytensor_ops.ops.norm import MeasureAndNormalize
+from pytensor_ops.ops import fused_norm
 from tests.support import strategies as some
 from tests.support.backends import (
     PERFORM,
@@ -119,8 +119,13 @@ LARGE = {
 def other_graphs(dtype):
     def build(x, mean, variance):
         norm = po.batch_norm(x, mean, variance).owner
-        both = norm.op.relative(MeasureAndNormalize, activation="silu")(*norm.inputs[:3], x)
-        return [*po.batch_norm_updates(x, mean, variance).values(), *both]
+        fused = partial(norm.op.relative, activation="silu")
+        return [
+            *po.batch_norm_updates(x, mean, variance).values(),
+            fused(fused_norm.FusedNormalize)(*norm.inputs),
+            *fused(fused_norm.MeasureAndNormalize)(*norm.inputs[:3], x),
+            *fused(fused_norm.FusedNormalizeGrad)(*norm.inputs, x),
+        ]
 
     yield graph_of(build, *FAMILIES[0].values(dtype))
 
