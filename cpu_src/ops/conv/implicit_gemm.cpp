@@ -170,6 +170,7 @@ struct Workspace {
       : stage(plan), target(target_size), weights(weight_size) {}
   Stage<T> stage;
   Buffer<T> target, weights;
+  i64 staged_unit = -1;  // A thread's next task often has the same tile.
 };
 
 i64 target_panel_size(const Plan& plan) {
@@ -187,6 +188,11 @@ void multiply_in_stretches(Vectors kind, Product<T> product, i64 row) {
   const i64 total = product.step_count, stretch = even_piece(total, kStepBytes / sizeof(T) / row);
   for (i64 done = 0; done < total; done += stretch) {
     product.step_count = std::min(stretch, total - done);
+    product.ahead = {};
+    if (done + stretch < total) {
+      const i64 now = product.steps->other, next = product.steps[stretch].other;
+      product.ahead = {product.b + next, (next - now) * i64{sizeof(T)}};
+    }
     multiply(kind, product);
     product.steps += product.step_count;
     product.start = nullptr;
@@ -256,7 +262,7 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
     const Tile tile =
         plan.tile(problem.channels_last ? unit / plan.lanes.group_blocks : unit % tiles);
     const Range groups = groups_of(plan, block);
-    own.stage.load(source, tile, groups, sources);
+    if (std::exchange(own.staged_unit, unit) != unit) own.stage.load(source, tile, groups, sources);
     const Range panels = piece(task % parts, plan.task_panels, plan.panels.count);
     for (i64 p = panels.begin; p < panels.end; ++p) {
       const Range channels = channels_of(plan, p);

@@ -5,9 +5,11 @@
 namespace po::conv {
 namespace {
 
-// Sums from zero and adds C last, so that rounding errors grow by blocks, not by steps.
+// Sums from zero and adds C last, so that rounding errors grow by blocks, not by steps. Each step
+// asks for memory `pace` bytes further on from `ahead`. Returns how far that has got.
 template <class T, Vectors kind, int M, int N>
-void multiply_tiles(const Product<T>& product, const Offsets* rows, i64 tiles) {
+const char* multiply_tiles(const Product<T>& product, const Offsets* rows, i64 tiles,
+                           const char* ahead, i64 pace) {
   constexpr int lanes = kLanes<T>;
   for (; tiles > 0; --tiles, rows += M) {
     const T* a[M];
@@ -23,6 +25,8 @@ void multiply_tiles(const Product<T>& product, const Offsets* rows, i64 tiles) {
     do {
       const T* b_row = b_base + step->other;
       const i64 offset = step->a;
+      // Higher tiles have no register to spare.
+      if constexpr (kind == Vectors::kB && M <= 6) __builtin_prefetch(ahead += pace, 0, 2);
       Vec<T> b[N];
       PO_UNROLL for (int n = 0; n < N; ++n) {
         b[n] = kind == Vectors::kA ? splat(b_row[n]) : load(b_row + n * lanes);
@@ -43,10 +47,11 @@ void multiply_tiles(const Product<T>& product, const Offsets* rows, i64 tiles) {
       }
     }
   }
+  return ahead;
 }
 
 template <class T>
-using TileFunction = void (*)(const Product<T>&, const Offsets*, i64);
+using TileFunction = const char* (*)(const Product<T>&, const Offsets*, i64, const char*, i64);
 
 template <class T, Vectors kind, int N, int... M>
 constexpr auto by_rows(std::integer_sequence<int, M...>) {
@@ -71,8 +76,11 @@ void multiply(Vectors kind, const Product<T>& product) {
   if (count == 0 || product.step_count == 0) return;
   // Tiles of two neighbouring heights, since a low last one would wait on its own sums.
   const i64 tiles = (count + most - 1) / most, low = count / tiles, higher = count % tiles;
-  if (higher > 0) tile[low](product, product.rows, higher);
-  tile[low - 1](product, product.rows + higher * (low + 1), tiles - higher);
+  const char* ahead = static_cast<const char*>(product.ahead.data ? product.ahead.data : product.b);
+  const i64 pace =
+      std::min<i64>(float(product.ahead.bytes) / (tiles * product.step_count) + 0.99f, kCacheLine);
+  if (higher > 0) ahead = tile[low](product, product.rows, higher, ahead, pace);
+  tile[low - 1](product, product.rows + higher * (low + 1), tiles - higher, ahead, pace);
 }
 
 template void multiply(Vectors, const Product<float>&);

@@ -24,7 +24,8 @@ struct Product {
   const T* start;  // If set, every row of C starts from this one and is not read.
   const Offsets *rows, *steps;
   i64 row_count, step_count;
-  int vectors;  // In a row of C, up to kTileVectors.
+  int vectors;       // In a row of C, up to kTileVectors.
+  Ahead ahead = {};  // The next product's part of B, as one row.
 };
 
 template <class T>

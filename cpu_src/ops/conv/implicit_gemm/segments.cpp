@@ -7,6 +7,8 @@ namespace {
 // products is with padding, and the sums keep at least this many steps.
 constexpr double kPaddingWorthSkipping = 0.03;
 constexpr i64 kLeastSteps = 48;
+// An edge with fewer positions would read all the weights for very few products.
+constexpr i64 kLeastPositions = 12;
 
 // The outputs for which a tap is not padding.
 Range real_outputs(const WindowAxis& axis, i64 tap) {
@@ -62,7 +64,8 @@ Segments find_segments(const Geometry& g, const Lanes& lanes, i64 channels) {
   for (int d = 0; d < kSpatialAxes; ++d) {
     const WindowAxis& axis = g.window[d];
     // Bands meet the padding in different places, so they cannot skip it together.
-    const bool may_skip = axis.kernel > 1 && lanes.bands.axis != d + 1;
+    const bool may_skip = axis.kernel > 1 && lanes.bands.axis != d + 1 &&
+                          elements(g.target.size) / g.target.size[d + 1] >= kLeastPositions;
     const bool by_tap =
         g.is_mostly_padding(d) || (may_skip && steps / axis.kernel >= kLeastSteps &&
                                    padding_share(axis, g.transposed) >= kPaddingWorthSkipping);
