@@ -4,6 +4,7 @@ from pytensor_ops.rewrites import (  # noqa: F401
     accelerate,
     activations,
     checked,
+    constant_norm,
     conv,
     cuda_ops,
     in_place,
