@@ -3,6 +3,7 @@
 from pytensor_ops.rewrites import (  # noqa: F401
     accelerate,
     activations,
+    channels_last,
     checked,
     constant_norm,
     conv,
