@@ -9,7 +9,7 @@ import pytest
 
 import pytensor_ops as po
 from pytensor_ops.ops.conv import ConvOp
-from pytensor_ops.ops.norm import Normalize
+from pytensor_ops.ops.norm import NormOp
 from tests.support.backends import REWRITTEN, assert_close, first_line, native_ops, symbols
 from tests.support.modes import NATIVE_MODE, with_gradients
 
@@ -91,4 +91,4 @@ def test_a_norm_that_cannot_be_folded(reason):
     w = pytensor.shared(w) if reason == "shared" else w
     outputs = frozen_layer(x, w, None, statistics, epsilon=0)[reason != "used twice" :]
     function = pytensor.function([x], outputs, mode=REWRITTEN)
-    assert any(isinstance(op, Normalize) for op in native_ops(function))
+    assert any(isinstance(op, NormOp) for op in native_ops(function))
