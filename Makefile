@@ -44,7 +44,7 @@ portability: $(VENV)/.built-all $(VENV)/.extra-test
 
 # PyMC needs Python 3.12, so under 3.11 its notebook gets an environment of its own.
 notebooks: $(VENV)/.built $(VENV)/.extra-notebooks $(VENV)/.extra-notebook-torch
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python notebooks/run.py 1 2 3 4 6 7 $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python notebooks/run.py 1 2 3 4 6 7 8 9 $(ARGS)
 	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
 	  $(MAKE) pymc-notebook; \
 	else newer=$$(.ci/find-python 3.12) && $(MAKE) pymc-notebook PYTHON="$$newer" VENV=.venv-3.12; fi

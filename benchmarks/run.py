@@ -8,6 +8,7 @@ from collections import defaultdict
 import busy_cores
 import contenders
 import jax
+import layers
 import modern
 import native_loops
 import networks
@@ -29,7 +30,7 @@ TARGETS = {"convolution": (2, 1), "max pool": (1.5, 1), "LRN": (15, 8), "cropper
 
 TARGETS_64 = {"convolution": (3, 1)}
 PARTS = ["standard", "other", "operations", "products", "steps", "busy", "properties"]
-PARTS += ["own-op", "modern", "loops"]
+PARTS += ["own-op", "modern", "inference", "layers", "loops"]
 
 
 def floor(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, limits: Limits) -> float:
@@ -115,6 +116,10 @@ def main() -> None:
         own_op.report()
     if "modern" in only:
         modern.report()
+    if "inference" in only:
+        modern.report_inference()
+    if "layers" in only:
+        layers.report()
     if "loops" in only:
         native_loops.report(limits)
 
