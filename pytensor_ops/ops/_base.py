@@ -89,6 +89,9 @@ class NativeOp(COp):
     is_update: ClassVar[bool] = False
     # Whether it only validates, and returns input 0.
     only_checks: ClassVar[bool] = False
+    # For each of the first outputs, an input whose order of leading axes in memory it may take.
+    # The CPU kernel must then follow those outputs' strides, which only the "NATIVE" mode gives.
+    laid_out_like: ClassVar[tuple[int, ...]] = ()
 
     function: str  # The public function that errors name.
     device: str = "cpu"  # Users' graphs name none: the rewrite cuda_ops sets it.

@@ -1,6 +1,7 @@
 """Our own Ops, and users' KernelOps."""
 
 from functools import lru_cache
+from itertools import starmap, zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,13 @@ from pytensor_ops.native._lower._base import lower
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Index, Integers
 from pytensor_ops.program._steps import Context, Step, dtype_of
+
+
+def _output(shape: Any, dtype: np.dtype, model: NativeArray | None) -> Any:
+    """With the model's order of axes, if that keeps the last one contiguous."""
+    if model and model.ndim == len(shape) and model.strides[-1] == dtype.itemsize:
+        return NativeArray.empty_like([model], shape, dtype)
+    return NativeArray.empty(shape, dtype)
 
 
 @lower.register
@@ -51,8 +59,9 @@ def _native(op: NativeOp, node: Apply, context: Context) -> Step:
         if op.only_checks:
             return [inputs[0]]
         arrays = [context.device.on_device(x) for x in inputs]
+        models = [arrays[i] for i in op.laid_out_like]
         try:
-            outputs = list(map(NativeArray.empty, shapes, dtypes))
+            outputs = list(starmap(_output, zip_longest(shapes, dtypes, models)))
         except MemoryError as error:
             raise MemoryError(f"{op.function}: {error}") from None
         run_kernel(kernel, arrays, outputs, overwrites)
