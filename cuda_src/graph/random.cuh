@@ -9,11 +9,6 @@ namespace po::cuda {
 struct Draw : Philox {
   PO_DEVICE Draw(Word key0, Word key1, i64 i)
       : Philox(key0, key1, i, [](Word a, Word b) { return high_product(a, b); }) {}
-
-  // Box and Muller's transform.
-  PO_DEVICE double normal() const {
-    return sqrt(-2 * log(1 - uniform(0))) * cos(6.283185307179586 * uniform(1));
-  }
 };
 
 }  // namespace po::cuda
