@@ -130,6 +130,7 @@ class Attention(AttentionOp):
     """q, k, v, any mask -> y, and the statistics that its gradients start from"""
 
     operation = "attention"
+    laid_out_like = (0,)
 
     def matrix_shapes(self, q: Any, k: Any, v: Any) -> list[SymbolicShape]:
         return [(q[-2], v[-1]), (2, q[-2])]
@@ -169,6 +170,7 @@ class AttentionGrad(AttentionGradOp):
     """... -> dq, dk, dv"""
 
     operation = "attention_grad"
+    laid_out_like = (0, 1, 2)
 
     def matrix_shapes(self, q: Any, k: Any, v: Any) -> list[SymbolicShape]:
         return [q[-2:], k[-2:], v[-2:]]
