@@ -13,7 +13,7 @@ struct Params {
   OptionValues in_first, in_second;
 };
 
-inline void infer(const po_call& call) {
+inline Shape product_shape(const po_call& call) {
   const Params params(call);
   const po_tensor &a = call.inputs[0], &b = call.inputs[1];
   const int leading = std::max<int>(a.ndim - 2, 0);
@@ -29,9 +29,41 @@ inline void infer(const po_call& call) {
   }
   if (!aligned) fail(PO_VALUE_ERROR, "shapes ", Shape(a), " and ", Shape(b), " are not aligned");
   result.append(a.shape[leading]), result.append(b.shape[leading + 1]);
-  set_output(call, 0, a.dtype, result);
+  return result;
+}
+
+inline void infer(const po_call& call) {
+  set_output(call, 0, call.inputs[0].dtype, product_shape(call));
+}
+
+// Which input each further operand of a fused product is, or 0. See FusedMatMul in ops/matmul.py.
+struct Fusion {
+  explicit Fusion(const Options& options)
+      : bias(options.integer("bias")),
+        added(options.integer("added")),
+        slope_at(options.integer("slope_at")) {}
+
+  int bias, added, slope_at;
+};
+
+inline void infer_fused(const po_call& call) {
+  const Fusion fusion(call);
+  const i64 dtype = call.inputs[0].dtype;
+  Shape result = product_shape(call);
+  for (int i = 2; i < call.n_inputs; ++i) {
+    const po_tensor& x = call.inputs[i];
+    if (i != fusion.bias) {
+      result = require_like(x, i == fusion.added ? "what is added to it" : "x", dtype, result);
+      continue;
+    }
+    Shape row = result;
+    for (int d = 0; d + 1 < row.rank(); ++d) row[d] = 1;
+    require_like(x, "the bias", dtype, row);
+  }
+  for (int i = 0; i < call.n_outputs; ++i) set_output(call, i, dtype, result);
 }
 
 PO_VALIDATION("matmul", infer);
+PO_VALIDATION("fused_matmul", infer_fused);
 
 }  // namespace po::matmul

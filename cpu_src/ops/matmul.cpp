@@ -1,4 +1,6 @@
 // Products of matrices, or of stacks of them, with any strides: the choice of form.
+#include "common_src/ops/matmul.h"
+
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/matmul/dots.h"
 #include "cpu_src/ops/matmul/gemm.h"
@@ -16,7 +18,7 @@ Gemm<T> transposed(const Gemm<T>& g) {
   t.rows = g.columns, t.columns = t.column_run = g.rows;
   t.a = g.b, t.a_group = g.b_group, t.a_row = g.b_column.step, t.a_step = g.b_step;
   t.b = g.a, t.b_group = g.a_group, t.b_column = {g.a_row}, t.b_step = g.a_step;
-  t.c_row = g.c_column.step, t.c_column = {g.c_row};
+  t.c_row = g.c_column.step, t.c_column = {g.c_row}, t.epilogue = nullptr;
   return t;
 }
 
@@ -24,15 +26,19 @@ template <class T>
 void multiply(const Gemm<T>& given) {
   const Gemm<T> tall = given.rows >= given.columns ? given : transposed(given);
   const i64 thin = tall.columns;
+  const auto finish = [&] {
+    if (given.epilogue) given.epilogue->finish_rows(given.c, given.groups * given.rows);
+  };
   // A dot product ends in a sum across its lanes, which only enough steps repay.
   if (thin <= kMostThin && tall.a_step.step == 1 && tall.steps >= (thin - 1) * 2 * kLanes<T> &&
       (2 * tall.steps > kLanes<T> || given.rows < given.columns) && tall.steps > 1) {
-    return gemm::multiply_by_dots(tall);
+    return gemm::multiply_by_dots(tall), finish();
   }
   // Vectors run along C's rows, so few columns would leave their lanes idle.
   const bool turns = given.columns <= kMostThin && given.rows > 2 * given.columns &&
                      given.a_row == 1 && (given.columns == 1 || given.steps > 6 * given.columns);
-  (turns ? transposed(given) : given).run();
+  if (turns) return transposed(given).run(), finish();
+  given.run();
 }
 
 // A leading axis, with the operands' strides in elements.
@@ -60,7 +66,7 @@ void multiply_stacks(Gemm<T> g, const StackAxis* axes, int count) {
 }
 
 template <class T>
-void run(const po_call& call) {
+void run(const po_call& call, const gemm::Epilogue<T>* epilogue = nullptr) {
   const po_tensor &a = call.inputs[0], &b = call.inputs[1], &c = call.outputs[0];
   const int leading = c.ndim - 2;
   // An axis of size 1 counts as contiguous.
@@ -75,7 +81,12 @@ void run(const po_call& call) {
   g.b = static_cast<const T*>(b.data), g.b_step = {stride(b, leading)},
   g.b_column = {stride(b, leading + 1)};
   g.c = output_data<T>(call, 0), g.c_row = g.columns, g.c_column = {1}, g.may_share = true;
-  if (g.steps == 0) return void(std::fill_n(g.c, Shape(c).elements(), 0));
+  g.epilogue = epilogue;
+  if (g.steps == 0) {
+    std::fill_n(g.c, Shape(c).elements(), 0);
+    if (epilogue) epilogue->finish_rows(g.c, Shape(c).elements() / g.columns);
+    return;
+  }
 
   StackAxis axes[kMostAxes];
   int count = 0;
@@ -98,9 +109,33 @@ void run(const po_call& call) {
   multiply_stacks(g, axes, count);
 }
 
-const CpuKernel kernel("matmul", [](const po_call& call) {
-  with_float_type(call.inputs[0], [&](auto zero) { run<decltype(zero)>(call); });
-});
+template <class T>
+void run_fused(const po_call& call) {
+  const matmul::Fusion fusion(call);
+  const auto operand = [&](int index) {
+    return index ? Contiguous<T>(call, index) : Contiguous<T>();
+  };
+  const Contiguous<T> bias = operand(fusion.bias), added = operand(fusion.added),
+                      slope_at = operand(fusion.slope_at);
+  const po_tensor& c = call.outputs[0];
+  const gemm::Epilogue<T> epilogue{output_data<T>(call, 0),
+                                   c.shape[c.ndim - 1],
+                                   bias.get(),
+                                   added.get(),
+                                   slope_at.get(),
+                                   call.n_outputs > 1 ? output_data<T>(call, 1) : nullptr,
+                                   activations::read_function(call)};
+  run(call, &epilogue);
+}
+
+const CpuKernel kernels[] = {
+    {"matmul",
+     [](const po_call& call) {
+       with_float_type(call.inputs[0], [&](auto zero) { run<decltype(zero)>(call); });
+     }},
+    {"fused_matmul", [](const po_call& call) {
+       with_float_type(call.inputs[0], [&](auto zero) { run_fused<decltype(zero)>(call); });
+     }}};
 
 }  // namespace
 }  // namespace po

@@ -1,5 +1,7 @@
 """Matrix products on our threads: the kernel, and which products the rewrite gives it."""
 
+from functools import partial
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -14,12 +16,21 @@ from pytensor.tensor.signal import convolve1d
 from threadpoolctl import threadpool_limits
 
 import pytensor_ops as po
-from pytensor_ops.ops.matmul import MatMul, product
+from pytensor_ops.ops.matmul import FusedMatMul, MatMul, product
 from pytensor_ops.rewrites._inner import all_nodes
 from pytensor_ops.rewrites.accelerate import matmul
 from tests.rewrites.test_accelerate import operands, replaced
 from tests.support import strategies as some
-from tests.support.backends import PERFORM, QUICK, TOLERANCE, assert_close, forcing, symbols
+from tests.support.backends import (
+    PERFORM,
+    QUICK,
+    TOLERANCE,
+    assert_close,
+    first_line,
+    forcing,
+    native_ops,
+    symbols,
+)
 from tests.support.modes import NATIVE_MODE, with_gradients
 
 SIZES = st.integers(0, 14) | st.integers(1, 300) | st.just(128)
@@ -83,6 +94,35 @@ def test_a_nan_stays_in_its_row_and_column(rng, sizes):
     inputs = symbols([a, b])
     for result in PERFORM.calls(PERFORM.function(inputs, product(*inputs)), a, b):
         assert_close(result, a @ b, 1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("scale", "odd"), [(1, 1), (1, np.inf), (1, np.nan), (1, 3.4e38), (1e-36, 0), (1e15, 0)]
+)
+def test_large_float32_products_keep_their_digits_and_their_range(rng, scale, odd):
+    """On Intel's matrix unit, if there is one, floats are multiplied in parts."""
+    a, b = rng.random((2, 160, 160), "float32")
+    a, b = a * np.float32(scale), b / np.float32(scale)
+    a[7, 9] = odd * scale
+    inputs, expected = symbols([a, b]), a.astype(float) @ b.astype(float)
+    for result in PERFORM.calls(PERFORM.function(inputs, product(*inputs)), a, b):
+        np.testing.assert_allclose(result, expected, 1.5e-6)
+
+
+def test_a_product_with_the_identity_is_exact(rng):
+    a = rng.standard_normal((200, 192), "float32")
+    np.testing.assert_array_equal(check(a, np.eye(192, dtype="float32"))[-1], a)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(70, 45), (2100, 150)])
+def test_constant_weights_serve_any_number_of_rows(rng, dtype, shape, order):
+    w, x = np.asarray(rng.standard_normal(shape, dtype), order=order), pt.matrix(dtype=dtype)
+    function = NATIVE_MODE.compiled([x], x @ w)
+    for rows in (100, 1, 20, 100, 100):
+        value = rng.standard_normal((rows, shape[0]), dtype)
+        assert_close(function(value), value.astype(float) @ w, TOLERANCE[dtype])
 
 
 def test_a_mismatch():
@@ -174,3 +214,74 @@ def test_a_weight_gradient_is_one_product_in_the_native_mode(shape, rng):
     function = NATIVE_MODE.compare(build, rng.random(shape), rng.random((4, 6)))
     sums = [n for n in function.maker.fgraph.apply_nodes if isinstance(n.op, pt.math.Sum)]
     assert not [node for node in sums if node.inputs[0].ndim > 2]
+
+
+def residual_block(activation):
+    def build(x, first, bias, second, last_bias):
+        return x + (activation(x @ first + bias) @ second + last_bias)
+
+    return build
+
+
+def fusions(function):
+    ops = [op for op in native_ops(function) if isinstance(op, FusedMatMul)]
+    return sorted((op.operands, op.activation != "none", op.keeps_total) for op in ops)
+
+
+@pytest.mark.parametrize(
+    ("activation", "shape", "wide"),
+    [
+        (po.gelu, (3, 50, 70), 200),
+        (partial(po.gelu, approximate="tanh"), (40, 20), 3000),
+        (partial(po.leaky_relu, slope=0.3), (90, 70), 2),
+        (po.silu, (1, 33), 50),
+        (po.elu, (0, 4), 5),
+        (po.gelu, (5, 4), 0),
+    ],
+)
+def test_a_block_is_fused_in_both_directions(rng, dtype, activation, shape, wide):
+    narrow = shape[-1]
+    shapes = [shape, (narrow, wide), wide, (wide, narrow), narrow]
+    values = [rng.standard_normal(own, dtype) / 4 for own in shapes]
+    function = NATIVE_MODE.compare(with_gradients(residual_block(activation)), *values)
+    assert fusions(function) == [
+        (("added",), False, False),
+        (("bias",), True, True),
+        (("bias", "added"), False, False),
+        (("slope_at",), True, False),
+    ]
+
+
+@pytest.mark.parametrize("activation", [po.relu, po.relu6])
+def test_a_rectifier_does_not_keep_its_input(rng, activation):
+    values = [3 * rng.standard_normal(own) for own in [(9, 4), (4, 20), 20, (20, 4), 4]]
+    function = NATIVE_MODE.compare(with_gradients(residual_block(activation)), *values)
+    assert (("bias",), True, False) in fusions(function)
+
+
+def test_stacks_and_a_strided_residual_are_fused(rng):
+    a, b, c = rng.standard_normal((3, 2, 3, 2, 7, 7))
+    function = NATIVE_MODE.compare(lambda a, b, c: [a @ b + c.mT], a.swapaxes(0, 2), b, c)
+    assert fusions(function) == [(("added",), False, False)]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda a, b: [a @ b + a[:, 0, None]],
+        lambda a, b: [a @ b + a.astype("float64")],
+        lambda a, b: [y := a @ b, y + a],
+        lambda a, b: [(a @ b + a)[0]],
+        lambda a, b: [a @ b[0] + a[0]],
+    ],
+    ids=["a column", "another type", "two uses", "one row", "a vector"],
+)
+def test_what_is_not_fused(rng, build):
+    assert not fusions(NATIVE_MODE.compare(build, *rng.random((2, 5, 5), "float32")))
+
+
+def test_a_fused_product_checks_its_terms():
+    a, bias, added = pt.matrix(), pt.vector(), pt.matrix()
+    function, square = NATIVE_MODE.compiled([a, bias, added], a @ a + bias + added), np.eye(3)
+    assert "the bias must" in first_line(ValueError, function, square, np.ones(2), square)
+    assert "added to it must" in first_line(ValueError, function, square, np.ones(3), square[:2])

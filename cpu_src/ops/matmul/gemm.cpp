@@ -10,6 +10,7 @@
 
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/matmul/tiles.h"
+#include "cpu_src/runtime/prepared.h"
 #include "cpu_src/runtime/processor.h"
 #include "cpu_src/runtime/shares.h"
 #include "cpu_src/simd/tile_product.h"
@@ -57,6 +58,8 @@ class Blocks {
     const i64 room = cache_bytes() / 2 / item, columns = round_up(g.columns, strip);
     i64 deepest = std::clamp(room / columns, copies_a_ ? kUsualDepth / 2 : kUsualDepth,
                              kMostPanelBytes / item / kRows);
+    // The next stretch's operands must fit in the cache beside this one's.
+    if (copies_a_ && packs_b_ && plain_steps) deepest = std::min(deepest, kUsualDepth);
     // A few long rows of B at a time are few enough streams for the hardware to fetch ahead.
     if (!packs_b_ && !small_b) {
       deepest =
@@ -71,7 +74,8 @@ class Blocks {
     width_ = even_piece(columns / strip, widest / strip) * strip;
     height_ = stages_c_ && depth_ < g.steps ? even_piece(g.rows, 4 * room / width_) : g.rows;
     finishes_ = stages_c_ || g.bias || g.activation != Activation::kNone;
-    is_narrow_ = g.columns <= strip && g.c_row == g.columns && depth_ == g.steps && !finishes_;
+    is_narrow_ = g.columns <= strip && g.c_row == g.columns && depth_ == g.steps && !finishes_ &&
+                 !g.epilogue;
     // With many columns or rows there are tasks enough without dividing the sums.
     const i64 blocks = g.groups * ceil_div(g.rows, 64) * ceil_div(g.columns, 256);
     if (g.may_share) shares_ = count_shares(stretches(), blocks, g.cycles(), 8.0 * size());
@@ -80,12 +84,13 @@ class Blocks {
   void run() {
     const int threads = threads_for(g_.cycles());
     spread(threads);
+    if (packs_b_ && g_.keeps_b()) prepare_b();
     const Partials<T> partials(g_.c, size(), shares_);
     // Small matrices go to a thread many at a time.
     const i64 together = std::clamp<double>(2e4 * blocks() / g_.cycles(), 1, blocks());
     PerThread<Workspace> workspaces(threads);
     parallel_for(ceil_div(blocks(), together), threads, [&](i64 task, int thread) {
-      const Workspace& workspace = workspaces.get(thread, *this);
+      Workspace& workspace = workspaces.get(thread, *this);
       const Range some = piece(task, together, blocks());
       const i64 down = ceil_div(g_.rows, height_), across = ceil_div(g_.columns, width_);
       for (i64 i = some.begin; i < some.end; ++i) {
@@ -100,6 +105,7 @@ class Blocks {
       }
     });
     partials.sum();
+    if (g_.epilogue && shares_ > 1) g_.epilogue->finish_rows(g_.c, g_.groups * g_.rows);
   }
 
  private:
@@ -116,10 +122,11 @@ class Blocks {
   struct Workspace {
     explicit Workspace(const Blocks& plan) {
       if (plan.copies_a_) a = Buffer<T>(kCopiedRows * plan.depth_);
-      if (plan.packs_b_) b = Buffer<T>(plan.depth_ * plan.width_);
+      if (plan.packs_b_ && !plan.all_b_.get()) b = Buffer<T>(plan.depth_ * plan.width_);
       if (plan.stages_c_) c = Buffer<T>(plan.staged_rows() * plan.width_);
     }
     Buffer<T> a, b, c;
+    std::array<i64, 3> part_of_b{-1};  // What `b` holds. A thread's next task often needs the same.
   };
 
   i64 size() const { return g_.groups * g_.rows * g_.columns; }
@@ -137,7 +144,8 @@ class Blocks {
     while (threads > 1 && (blocks() < wanted || (blocks() < 8 * threads && blocks() % threads))) {
       const i64 strips = ceil_div(g_.columns, strip), panels = ceil_div(g_.rows, kRows);
       const bool can_narrow = width_ > strip, can_lower = height_ > kRows;
-      if (can_narrow && (!can_lower || (copies_a_ ? 1 : 6) * width_ >= height_)) {
+      if (can_narrow &&
+          (!can_lower || (copies_a_ || stretches() == 1 ? 1 : 2) * width_ >= height_)) {
         width_ = even_piece(strips, width_ / strip - 1) * strip;
       } else if (can_lower) {
         height_ = even_piece(panels, ceil_div(height_, kRows) - 1) * kRows;
@@ -147,15 +155,15 @@ class Blocks {
     }
   }
 
-  void compute(const Block& block, const Workspace& workspace) const {
+  void compute(const Block& block, Workspace& workspace) const {
     for (i64 s = block.stretches.begin; s < block.stretches.end; ++s) {
       const Range steps = piece(s, depth_, g_.steps);
       gemm::Panel<T> panel{};
       panel.steps = steps.size(), panel.columns = block.columns.size();
       panel.add = s > block.stretches.begin;
       if (packs_b_) {
-        pack_b(workspace.b.get(), block, steps);
-        panel.b = workspace.b.get(), panel.b_step = strip, panel.b_strip = steps.size() * strip;
+        panel.b = packed_b(block, steps, workspace);
+        panel.b_step = strip, panel.b_strip = steps.size() * strip;
       } else {
         panel.b = block.b + steps.begin * g_.b_step.step + block.columns.begin;
         panel.b_step = g_.b_step.step, panel.b_strip = strip;
@@ -173,11 +181,83 @@ class Blocks {
           top += panels * kRows;
           continue;
         }
+        gemm::Fetcher fetcher;
+        panel.fetcher = plan_fetches(fetcher, panel, block, rows, s);
         gemm::multiply_panel(panel, rows.size());
-        if (finishes_ && s + 1 == block.stretches.end) finish(panel, block, rows);
+        panel.fetcher = nullptr;
+        if (s + 1 == block.stretches.end) {
+          if (finishes_) finish(panel, block, rows);
+          if (g_.epilogue && shares_ == 1) {
+            g_.epilogue->finish(panel.c, panel.c, panel.c_row, rows.size(), panel.columns);
+          }
+        }
         top = rows.end;
       }
     }
+  }
+
+  // What to fetch during one panel. Null if that would be too short to hide the wait.
+  gemm::Fetcher* plan_fetches(gemm::Fetcher& fetcher, const gemm::Panel<T>& panel,
+                              const Block& block, Range rows, i64 stretch) const {
+    if (panel.steps < 16 || g_.step_run != g_.steps) return nullptr;
+    const Range steps = piece(stretch, depth_, g_.steps),
+                next = piece(stretch + 1, depth_, g_.steps);
+    const bool is_last = stretch + 1 == block.stretches.end;
+    // A is read a panel at a time, or copied several panels at a time.
+    const i64 chunk = copies_a_ ? kCopiedRows : kRows, done = rows.begin - block.rows.begin;
+    const i64 within = copies_a_ ? done % kCopiedRows : 0;
+    const bool wraps = rows.begin - within + chunk >= block.rows.end && !is_last;
+    const i64 top = wraps ? block.rows.begin : rows.begin - within + chunk;
+    const Range of_a = wraps ? next : steps;
+    if (copies_a_ || panel.a_step == 1) {
+      fetcher.add_part(block.a + top * g_.a_row + of_a.begin * g_.a_step.step,
+                       {std::min(chunk, g_.rows - top), g_.a_row}, {of_a.size(), g_.a_step.step},
+                       within / kRows, chunk / kRows);
+    }
+    if (is_last && g_.epilogue && shares_ == 1) {
+      g_.epilogue->fetch(fetcher, panel.c, rows.size(), panel.columns);
+    }
+    if (!is_last && packs_b_ && !all_b_.get() && g_.column_run == g_.columns) {
+      fetcher.add_part(
+          block.b + next.begin * g_.b_step.step + block.columns.begin * g_.b_column.step,
+          {next.size(), g_.b_step.step}, {panel.columns, g_.b_column.step}, done / kRows,
+          ceil_div(block.rows.size(), kRows));
+    }
+    fetcher.spread_over(ceil_div(panel.columns, strip) * (panel.steps / gemm::kStepsPerFetch), 4);
+    return &fetcher;
+  }
+
+  // All of a constant B, a stretch after another.
+  void prepare_b() {
+    const i64 columns = round_up(g_.columns, strip);
+    const Recipe recipe{item,
+                        strip,
+                        depth_,
+                        g_.steps,
+                        g_.step_run,
+                        g_.b_step.step,
+                        g_.b_step.jump,
+                        g_.columns,
+                        g_.column_run,
+                        g_.b_column.step,
+                        g_.b_column.jump};
+    all_b_ = Prepared<T>(g_.b, recipe, g_.steps * columns, [&](T* packed) {
+      for (i64 s = 0; s < stretches(); ++s) {
+        pack_b(packed + s * depth_ * columns, g_.b, {0, g_.columns}, piece(s, depth_, g_.steps));
+      }
+    });
+  }
+
+  const T* packed_b(const Block& block, Range steps, Workspace& workspace) const {
+    if (all_b_.get()) {
+      return all_b_.get() + steps.begin * round_up(g_.columns, strip) +
+             block.columns.begin * steps.size();
+    }
+    const std::array<i64, 3> part{steps.begin, block.columns.begin, block.b - g_.b};
+    if (part != std::exchange(workspace.part_of_b, part)) {
+      pack_b(workspace.b.get(), block.b, block.columns, steps);
+    }
+    return workspace.b.get();
   }
 
   // How many panels from `top` on can go to `multiply_narrow` at once.
@@ -187,28 +267,26 @@ class Blocks {
   }
 
   // Into [strip][step][column] order.
-  void pack_b(T* packed, const Block& block, Range steps) const {
+  void pack_b(T* packed, const T* b, Range columns, Range steps) const {
     const i64 b_step = g_.b_step.step, b_column = g_.b_column.step, b_strip = steps.size() * strip;
     for_each_run(steps, g_.step_run, g_.b_step, [&](i64 step, i64 depth, i64 step_offset) {
-      for_each_run(
-          block.columns, g_.column_run, g_.b_column, [&](i64 first, i64 width, i64 offset) {
-            const T* const from = block.b + step_offset + offset;
-            const auto to = [&](i64 column) {
-              return packed + column / strip * b_strip + step * strip + column % strip;
-            };
-            for (i64 column = first, end = first + width; column < end;) {
-              const T* const source = from + (column - first) * b_column;
-              const i64 strips = b_column == 1 && column % strip == 0 ? (end - column) / strip : 0;
-              const i64 size =
-                  strips ? strips * strip : std::min(end - column, strip - column % strip);
-              if (strips) {
-                pack_strips(to(column), b_strip, source, b_step, depth, strips);
-              } else {
-                copy_strided(to(column), source, {{depth, strip, b_step}, {size, 1, b_column}});
-              }
-              column += size;
-            }
-          });
+      for_each_run(columns, g_.column_run, g_.b_column, [&](i64 first, i64 width, i64 offset) {
+        const T* const from = b + step_offset + offset;
+        const auto to = [&](i64 column) {
+          return packed + column / strip * b_strip + step * strip + column % strip;
+        };
+        for (i64 column = first, end = first + width; column < end;) {
+          const T* const source = from + (column - first) * b_column;
+          const i64 strips = b_column == 1 && column % strip == 0 ? (end - column) / strip : 0;
+          const i64 size = strips ? strips * strip : std::min(end - column, strip - column % strip);
+          if (strips) {
+            pack_strips(to(column), b_strip, source, b_step, depth, strips);
+          } else {
+            copy_strided(to(column), source, {{depth, strip, b_step}, {size, 1, b_column}});
+          }
+          column += size;
+        }
+      });
     });
   }
 
@@ -234,7 +312,6 @@ class Blocks {
     if (!copies_a_) {
       panel.a = a + steps.begin * g_.a_step.step;
       panel.a_row = g_.a_row, panel.a_step = g_.a_step.step;
-      panel.next_a = panel.a_step == 1 ? panel.a + kRows * g_.a_row : nullptr;
       return;
     }
     const i64 within = (rows.begin - block.rows.begin) % kCopiedRows;
@@ -292,6 +369,7 @@ class Blocks {
   const Gemm<T>& g_;
   bool packs_b_, copies_a_, stages_c_, finishes_, is_narrow_, b_is_far_;
   i64 depth_, width_, height_, shares_ = 1;
+  Prepared<T> all_b_;
 };
 
 }  // namespace
@@ -306,6 +384,13 @@ double Gemm<T>::cycles() const {
   return all * (1.0 * rows * steps * per_vector + steps * packing +
                 rows * (c_column.step == 1 ? 3 : 8) * ragged) +
          300.0 * groups * (steps / step_run) * std::ceil(vectors / kTileVectors);
+}
+
+template <class T>
+bool Gemm<T>::keeps_b() const {
+  // Many rows repay packing at each call, and a large data set should not be stored twice.
+  constexpr i64 kMostRows = 1024, kMostElements = 1 << 24;
+  return groups == 1 && rows <= kMostRows && steps * columns <= kMostElements && is_constant(b);
 }
 
 template <class T>

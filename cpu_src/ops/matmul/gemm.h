@@ -1,6 +1,7 @@
 // A threaded matrix product on arrays in memory, with any strides.
 #pragma once
 
+#include "cpu_src/ops/matmul/epilogue.h"
 #include "cpu_src/simd/activation.h"
 
 namespace po {
@@ -37,9 +38,13 @@ struct Gemm {
   // Whether C is dense, and the steps may be summed in shares.
   bool may_share = false;
   i64 group_run = groups;
+  // In place of the bias and the activation above. C must be dense, and part of its result.
+  const gemm::Epilogue<T>* epilogue = nullptr;
 
   // A rough cost on one core, without reading the arrays from memory.
   double cycles() const;
+  // Whether B is a constant that is worth keeping packed.
+  bool keeps_b() const;
   void run() const;
 };
 

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "cpu_src/ops/matmul/fetcher.h"
 #include "cpu_src/simd/vector.h"
 
 namespace po::gemm {
@@ -29,9 +30,11 @@ struct Panel {
   i64 c_row;
   i64 steps, columns;
   bool add;
-  const T* next_a;  // Rows like A's that are fetched into the cache meanwhile.
-  i64 next_b;       // If not 0, the same for B, as an offset from these rows.
+  Fetcher* fetcher;  // If not null, it advances every kStepsPerFetch steps of each tile.
+  i64 next_b;        // If not 0, the offset from B's rows to those that are fetched meanwhile.
 };
+
+inline constexpr int kStepsPerFetch = 8;
 
 // Sums from zero and adds C last, so that rounding errors grow by blocks and not by steps.
 template <class T, int M, int N, class Count, class Stored>
@@ -57,6 +60,7 @@ PO_INLINE void multiply_tile(const Panel<T>& p, const T* b, T* c, Count count, S
   const int together = __builtin_constant_p(p.a_step) ? 4 : 1;
   i64 left = p.steps;
   for (; left >= 4; left -= 4) {
+    if (p.fetcher && left % kStepsPerFetch < 4) p.fetcher->advance();
     PO_UNROLL for (int k = 0; k < 4; ++k) {
       step(k % together);
       if ((k + 1) % together == 0) advance(together);
@@ -89,18 +93,13 @@ void multiply_rows(const Panel<T>& given) {
   constexpr i64 kLine = kCacheLine / sizeof(T);
   // Shorter sums end before a prefetch could help.
   const bool is_long = p.steps >= 16;
-  const int lines = p.columns < 4 * kColumns<T> ? 8 : 2;  // Of A, for each tile.
   const T* b = p.b;
-  i64 column = 0, fetched = p.next_a ? 0 : p.steps;
+  i64 column = 0;
   for (; column + kColumns<T> <= p.columns; column += kColumns<T>, b += p.b_strip) {
     if (is_long) {
       // The next panel's, if this one would be done before its own could arrive.
       const T* const c = p.c + (p.steps < 128 ? M * p.c_row : 0) + column + kLine - 1;
       PO_UNROLL for (int m = 0; m < M; ++m) prefetch_strip<kVectors>(c + m * p.c_row);
-      for (int i = 0; i < lines && fetched < p.steps; ++i, fetched += kLine) {
-        PO_UNROLL for (int m = 0; m < M; ++m)
-            __builtin_prefetch(p.next_a + m * p.a_row + fetched, 0, 2);
-      }
     }
     for (i64 k = 0; !AStep && p.next_b && k < p.steps; ++k) {
       PO_UNROLL for (int i = 0; i < kColumns<T>; i += kLine)
