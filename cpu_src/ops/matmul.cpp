@@ -2,6 +2,7 @@
 #include "common_src/ops/matmul.h"
 
 #include "cpu_src/operation.h"
+#include "cpu_src/ops/matmul/amx.h"
 #include "cpu_src/ops/matmul/dots.h"
 #include "cpu_src/ops/matmul/gemm.h"
 
@@ -38,6 +39,9 @@ void multiply(const Gemm<T>& given) {
   const bool turns = given.columns <= kMostThin && given.rows > 2 * given.columns &&
                      given.a_row == 1 && (given.columns == 1 || given.steps > 6 * given.columns);
   if (turns) return transposed(given).run(), finish();
+  if constexpr (sizeof(T) == 4) {
+    if (amx::multiply(given)) return;
+  }
   given.run();
 }
 
