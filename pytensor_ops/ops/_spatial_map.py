@@ -1,7 +1,7 @@
 """What padding, resizing and adaptive pooling share: each gives the spatial axes new sizes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pytensor.tensor as pt
@@ -21,7 +21,7 @@ from pytensor_ops.ops._base import (
 from pytensor_ops.ops._declarations import Integers, PerSample, Uses
 from pytensor_ops.ops._folding import folded
 
-Sizes = int | TensorVariable | Sequence[int | TensorVariable]
+Sizes: TypeAlias = int | TensorVariable | Sequence[int | TensorVariable]
 
 
 @with_props
