@@ -49,6 +49,8 @@ class WindowOp(NativeOp):
         """In any mode but "same"."""
         span = self.dilation[axis] * (kernel - 1) + 1
         before, after = self.padding[axis]
+        if self.padding_mode == "causal":
+            return span, before + span - 1, after
         more = {"full": span - 1, "half": span // 2}.get(self.padding_mode, 0)
         return span, before + more, after + more
 

@@ -15,7 +15,14 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor_ops._native import call
 from pytensor_ops._native.call import Result
 from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
-from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
+from pytensor_ops.ops._base import (
+    NativeOp,
+    SymbolicShape,
+    Variables,
+    sizes_of,
+    wide_integers,
+    with_props,
+)
 from pytensor_ops.ops._declarations import (
     Batching,
     Convolution,
@@ -26,6 +33,7 @@ from pytensor_ops.ops._declarations import (
 from pytensor_ops.ops._folding import folded
 from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
 from pytensor_ops.ops.activations import ReluGrad
+from pytensor_ops.ops.pad import MODES, Pad
 
 __all__ = [
     "conv1d",
@@ -207,7 +215,7 @@ def _conv_props(args: Arguments, groups: int, flip: bool, algorithm: str) -> dic
     }
 
 
-def _apply(args: Arguments, op: ConvOp, x: Any, w: Any, bias: Any) -> TensorVariable:
+def _operands(args: Arguments, op: ConvOp, x: Any, w: Any, bias: Any) -> list[TensorVariable]:
     whole, grouped = ("in", "out") if isinstance(op, ConvTranspose) else ("out", "in")
     axes = [whole, f"{grouped} / groups", "*kernel"]
     layout = f"({', '.join(axes[::-1] if op.channels_last else axes)})"
@@ -217,7 +225,23 @@ def _apply(args: Arguments, op: ConvOp, x: Any, w: Any, bias: Any) -> TensorVari
     ]
     if bias is not None:
         operands.append(args.tensor("bias", bias, [1], "(out,)"))
-    return op(*promote(*operands))
+    return promote(*operands)
+
+
+@wide_integers()
+def _padded(op: Conv, mode: str, x: TensorVariable, w: TensorVariable) -> TensorVariable:
+    """x with the padding that `op` would give it, as an array of its own."""
+    sizes, kernel = op.split_shape(sizes_of(x))[2], op.split_weight_shape(sizes_of(w))[2]
+    amounts = []
+    for d, size in enumerate(sizes):
+        span, before, after = op.span_and_padding(d, kernel[d])
+        amount = before + after
+        if op.padding_mode == "same":
+            amount = span - 1 - (0 if op.stride[d] == 1 else (size - 1) % op.stride[d])
+        amounts.append(max(amount, 0) if isinstance(amount, int) else pt.maximum(amount, 0))
+    named = {"same": "half", "full": "half", "causal": "all"}.get(op.padding_mode)
+    first = named or tuple(before for before, _ in op.padding)
+    return op.relative(Pad, mode=mode, before=first).by(x, amounts)
 
 
 _SHARED_PARAMETERS = """dilation : int or sequence of int
@@ -243,6 +267,7 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
         *,
         stride: Ints = 1,
         padding: Padding = 0,
+        padding_mode: str = "zeros",
         dilation: Ints = 1,
         groups: int = 1,
         flip: bool = False,
@@ -262,9 +287,12 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
             ``(out,)``.
         stride : int or sequence of int
             Step between outputs: one number, or one per spatial axis.
-        padding : int, sequence or {{"valid", "same", "full"}}
-            Zeros around `x`: one number, one per axis, or ``(before, after)`` per axis. "same"
-            gives ``ceil(size / stride)`` outputs, with any odd zero at the end.
+        padding : int, sequence or {{"valid", "same", "full", "causal"}}
+            Elements around `x`: one number, one per axis, or ``(before, after)`` per axis. "same"
+            gives ``ceil(size / stride)`` outputs, with any odd element at the end. "causal" puts
+            ``dilation * (kernel - 1)`` before, so that no output sees a later input.
+        padding_mode : {{"zeros", "reflect", "replicate", "circular"}}
+            What those elements are, as in `pad`.
         flip : bool
             Reverse the filters, for a true convolution. The default is cross-correlation.
             For NumPy's and SciPy's "same" with a filter of ``k`` taps, also pass
@@ -284,8 +312,16 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
         (8, 16, 5)
         """
         args = Arguments(f"conv{rank}d")
-        props = window_props(args, rank, stride, padding, dilation, channels_last)
-        return _apply(args, Conv(**props, **_conv_props(args, groups, flip, algorithm)), x, w, bias)
+        mode = args.choice("padding_mode", padding_mode, MODES)
+        causal = isinstance(padding, str) and padding.lower() == "causal"
+        props = window_props(args, rank, stride, 0 if causal else padding, dilation, channels_last)
+        props |= {"padding_mode": "causal"} if causal else {}
+        op = Conv(**props, **_conv_props(args, groups, flip, algorithm))
+        x, w, *rest = _operands(args, op, x, w, bias)
+        unpadded = op.changed(padding_mode="explicit", padding=((0, 0),) * rank)
+        if (mode == "zeros" and not causal) or op == unpadded:
+            return op(x, w, *rest)
+        return unpadded(_padded(op, mode, x, w), w, *rest)
 
     return conv
 
@@ -354,7 +390,7 @@ def _conv_transpose(rank: int) -> Callable[..., TensorVariable]:
         props = window_props(args, rank, stride, padding, dilation, channels_last)
         props = _with_output_padding(args, props, output_padding)
         op = ConvTranspose(**props, **_conv_props(args, groups, False, algorithm))
-        return _apply(args, op, x, w, bias)
+        return op(*_operands(args, op, x, w, bias))
 
     return conv_transpose
 

@@ -8,9 +8,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import pytensor_ops as po
+from tests.ops import test_pad
 from tests.support import reference
 from tests.support import strategies as some
-from tests.support.backends import PERFORM, graph_of
+from tests.support.backends import PERFORM, first_line, graph_of
 from tests.support.family import WINDOW, family
 
 FAMILIES = [
@@ -247,3 +248,50 @@ def test_huge_options_with_a_small_result(device, rng):
         np.testing.assert_allclose(y, centre(x)[0])
         np.testing.assert_allclose(dx, centre(x)[1](np.ones_like(y))[0])
     check(device, "conv", x, w, stride=2**40)
+
+
+def padding_of(padding, size, span, stride):
+    total = max((-(-size // stride) - 1) * stride + span - size, 0)
+    named = dict(causal=(span - 1, 0), full=(span - 1,) * 2, same=(total // 2, total - total // 2))
+    return named.get(padding, (2, 1))
+
+
+@given(
+    st.data(),
+    st.integers(1, 3),
+    st.sampled_from(["causal", "same", "full", "sizes"]),
+    st.sampled_from(list(test_pad.MODES)),
+    st.booleans(),
+)
+def test_causal_padding_and_padding_modes(data, rank, padding, mode, channels_last):
+    sizes = data.draw(some.per_axis(st.integers(2, 6), rank))
+    kernel, stride, dilation = (
+        data.draw(some.per_axis(st.integers(1, most), rank)) for most in (3, 3, 2)
+    )
+    w_shape = (*kernel, 2, 3) if channels_last else (3, 2, *kernel)
+    x_shape = some.data_shape(2, 2, sizes, channels_last)
+    values = normal(np.random.default_rng(0), "float64", x_shape, w_shape, (3,))
+    spans = np.multiply(dilation, np.subtract(kernel, 1)) + 1
+    pairs = list(map(partial(padding_of, padding), sizes, spans, stride))
+    options = dict(stride=stride, dilation=dilation, channels_last=channels_last)
+
+    def theirs(x, *others):
+        padded, unpad = test_pad.pad(x, pairs, mode, channels_last)
+        y, pullback = reference.conv(padded, *others, **options)
+        return y, lambda dy: [*unpad(pullback(dy)[0]), *pullback(dy)[1:]]
+
+    given = pairs if padding == "sizes" else padding
+    ours = partial(getattr(po, f"conv{rank}d"), padding=given, padding_mode=mode, **options)
+    PERFORM.check(ours, theirs, *values, least_scale=1)
+    assert ours(*values).type.shape == theirs(*values)[0].shape
+
+
+def test_causal_padding_hides_later_inputs(device):
+    x, w = np.array([[[1.0, 2, 3, 4]]]), np.array([[[10.0, 1]]])
+    for y in device.run(partial(po.conv1d, padding="causal", dilation=2), x, w):
+        assert y.tolist() == [[[1, 2, 13, 24]]]
+    assert first_line(ValueError, partial(po.conv1d, padding_mode="edge"), x, w).startswith(
+        "conv1d: padding_mode must be one of ('zeros', 'reflect', 'replicate', 'circular')"
+    )
+    transposed = partial(po.conv_transpose1d, padding="causal")
+    assert first_line(ValueError, transposed, x, w).endswith("or sizes, got 'causal'")
