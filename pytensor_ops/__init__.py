@@ -15,6 +15,14 @@ from pytensor_ops.ops.activations import (
     silu,
     sincos,
 )
+from pytensor_ops.ops.adaptive_pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
 from pytensor_ops.ops.affine_grid import affine_grid
 from pytensor_ops.ops.attention import scaled_dot_product_attention
 from pytensor_ops.ops.conv import (
@@ -64,6 +72,12 @@ from pytensor_ops.runtime import release_memory, runtime_info
 __all__ = [
     "KernelOp",
     "__version__",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "affine_grid",
     "attention_crop",
     "avg_pool1d",

@@ -21,7 +21,7 @@ from pytensor_ops.ops._base import (
 from pytensor_ops.ops._declarations import Integers, PerSample, Uses
 from pytensor_ops.ops._folding import folded
 
-Sizes: TypeAlias = int | TensorVariable | Sequence[int | TensorVariable]
+Sizes: TypeAlias = int | TensorVariable | Sequence[int | TensorVariable | None]
 
 
 @with_props
@@ -50,7 +50,7 @@ class SpatialMapOp(NativeOp):
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         adjoint = self.changed(transposed=not self.transposed)
-        return [adjoint(upstream, self.shape_like(inputs[0]))]
+        return [adjoint(upstream, *inputs[1:-1], self.shape_like(inputs[0]))]
 
     def shape_with(self, sizes: Sequence[Any]) -> TensorVariable:
         """The shape input for these spatial sizes. Its other two entries are never read."""

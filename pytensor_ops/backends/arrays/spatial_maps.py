@@ -1,5 +1,6 @@
 """Padding, resizing and adaptive pooling, one axis at a time."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from pytensor_ops._native import call
 from pytensor_ops.backends.arrays._framework import Array, Framework, Shape, formula
+from pytensor_ops.ops.adaptive_pool import AdaptiveMaxPool, AdaptiveMaxRouting, GlobalAvgPool
 from pytensor_ops.ops.pad import Pad
 from pytensor_ops.ops.resize import Resample
 
@@ -45,7 +47,7 @@ def _pad(fw: Framework, op: Pad, x: Array, axis: int, size: int) -> Array:
     return fw.xp.concatenate([first, x, last], axis)
 
 
-@formula(Resample)
+@formula(Resample, GlobalAvgPool)
 @_on_each_axis
 def _resample(fw: Framework, op: Resample, x: Array, axis: int, size: int) -> Array:
     # The library has the weights, so they need no second definition.
@@ -57,3 +59,31 @@ def _resample(fw: Framework, op: Resample, x: Array, axis: int, size: int) -> Ar
         fw.array(weights.reshape(*taps.shape, *[1] * (x.ndim - axis - 1)), x), x.dtype
     )
     return (fw.xp.where(weights != 0, fw.take(x, taps, axis), 0) * weights).sum(axis + 1)
+
+
+@formula(AdaptiveMaxPool)
+def _maxima(fw: Framework, op: AdaptiveMaxPool, shape: Shape, x: Array) -> list[Array]:
+    y = fw.cast(x, fw.dtype("uint8")) if x.dtype == fw.dtype("bool") else x
+    sizes, trailing = x.shape[op.spatial], [1] * op.channels_last
+    indices = fw.array(np.arange(math.prod(sizes)).reshape(*sizes, *trailing), x)
+    indices = fw.xp.broadcast_to(indices, x.shape)
+    # From the last axis, which keeps the first of tied maxima in row-major order.
+    for axis in reversed(range(x.ndim)[op.spatial]):
+        n, out, j = x.shape[axis], shape[axis], np.arange(shape[axis])[:, None]
+        first, last = j * n // out, ((j + 1) * n - 1) // out
+        taps = np.minimum(first + np.arange((last - first).max() + 1), last)
+        y, indices = (fw.take(v, taps, axis) for v in (y, indices))
+        winner = y.argmax(axis + 1, keepdims=True)
+        y, indices = (fw.take_along(v, winner, axis + 1).squeeze(axis + 1) for v in (y, indices))
+    return [y, indices]
+
+
+@formula(AdaptiveMaxRouting)
+def _route(fw: Framework, op: AdaptiveMaxRouting, shape: Shape, data: Array, at: Array) -> Array:
+    flat = list(at.shape)
+    flat[op.spatial] = [-1]
+
+    def select(x: Array) -> Array:
+        return fw.take_along(x.reshape(flat), at.reshape(flat), op.spatial.start).reshape(at.shape)
+
+    return fw.transposed(select, shape, data) if op.transposed else select(data)
