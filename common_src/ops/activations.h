@@ -25,8 +25,15 @@ struct Function {
   double parameter;  // The leaky ReLU's slope, the ELU's alpha, or the maximum's slope at 0.
 };
 
-// V is the float type T or a vector of it. Math has `expm1`, and an `exp` that is only given
-// numbers that are not positive. NaN fails every comparison, and so passes.
+// SiLU's gate is exactly 0 at -kFlat, where exp(kFlat) overflows, and exactly 1 at kFlat - 1.
+template <class T>
+inline constexpr T kFlat = sizeof(T) == 4 ? 89 : 710;
+
+// V is the float type T or a vector of it. NaN fails every comparison, and so passes. Math has:
+//
+//   at_least(bound, x)   which passes NaN
+//   exp(x), expm1(x)     where exp is only given numbers that are not positive
+//   one_plus_exp(x)      for x from 1 - kFlat to kFlat
 template <Kind kKind, class T, class V, class Math>
 struct Formula {
   static constexpr bool kIsNone = kKind == Kind::kNone;
@@ -39,8 +46,8 @@ struct Formula {
     if constexpr (kKind == Kind::kRelu || kKind == Kind::kMaximum) return x <= 0 ? V{} : x;
     if constexpr (kKind == Kind::kRelu6) return x <= 0 ? V{} : x >= 6 ? V{} + T(6) : x;
     if constexpr (kKind == Kind::kSilu) {
-      const V a = distance(x), odds = Math::exp(-a);
-      return (x < 0 ? -a * odds : x) / (1 + odds);
+      const V floored = Math::at_least(-kFlat<T>, x);
+      return floored / Math::one_plus_exp(Math::at_least(1 - kFlat<T>, -floored));
     }
     if constexpr (kKind == Kind::kGelu || kKind == Kind::kGeluTanh) {
       return gelu::value<kForm, T>(x, [](V e) { return Math::exp(e); });
@@ -59,10 +66,9 @@ struct Formula {
       return parameter != 0 ? (x >= 0 ? dy : dy * 0) : (x <= 0 ? dy * 0 : dy);
     }
     if constexpr (kKind == Kind::kSilu) {
-      // The slopes at a and -a add up to 1.
-      const V a = distance(x), odds = Math::exp(-a), upper = 1 / (1 + odds);
-      const V lower_slope = odds * upper * (1 - a * upper);
-      return dy * (x < 0 ? lower_slope : 1 - lower_slope);
+      const V minus = Math::at_least(1 - kFlat<T>, -Math::at_least(-kFlat<T>, x));
+      const V gate = 1 / Math::one_plus_exp(minus);
+      return (dy * gate) * (1 - minus * (1 - gate));
     }
     if constexpr (kKind == Kind::kGelu || kKind == Kind::kGeluTanh) {
       return dy * gelu::slope<kForm, T>(x, [](V e) { return Math::exp(e); });
@@ -81,11 +87,6 @@ struct Formula {
   static constexpr T kSixth = 1.0 / 6;
 
   static V ramp(V x) { return (x + 3) * kSixth; }
-  // |x|, but no more than where exp(-a) is 0, so that infinity never multiplies 0.
-  static V distance(V x) {
-    const V a = x < 0 ? -x : x;
-    return a > 800 ? V{} + T(800) : a;
-  }
 };
 
 // Calls body(formula), so that the choice is made outside the body's loop.

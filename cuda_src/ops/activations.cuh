@@ -8,6 +8,8 @@ namespace po::cuda {
 
 template <class T>
 struct ScalarMath {
+  static PO_DEVICE T at_least(T bound, T x) { return bound > x ? bound : x; }
+  static PO_DEVICE T one_plus_exp(T x) { return 1 + ::exp(x); }
   static PO_DEVICE T exp(T x) { return ::exp(x); }
   static PO_DEVICE T expm1(T x) { return ::expm1(x); }
 };
