@@ -1,15 +1,14 @@
 // A task takes a few rows, sums them, and goes over them again while they are still in the cache.
 #include "cpu_src/ops/norm/rows.h"
 
-#include "cpu_src/ops/activations.h"
 #include "cpu_src/ops/norm/slabs.h"
 #include "cpu_src/ops/norm/sweep.h"
 
 namespace po::norm {
 namespace {
 
-// A block of rows has about this many elements, which stay in L1 and can be summed in T.
-constexpr i64 kBlockSize = 1 << 12;
+// A block of rows has about this many elements, which stay in the cache and can be summed in T.
+constexpr i64 kBlockSize = 1 << 13;
 
 // The weight or the bias, with a value for each element of a sample.
 template <class T>
@@ -51,34 +50,20 @@ PO_INLINE void for_each_row(const Problem<T>& p, i64 stack, Range sets, const Bo
   }
 }
 
-template <class T, class Formula>
-__attribute__((flatten, noinline)) void apply(const Problem<T> p, const Formula activation,
-                                              i64 stack, Range sets) {
+// Calls body(offset, count, z) for each vector of some sets. `body` should capture by value.
+template <class T, class Body>
+__attribute__((flatten, noinline)) void for_each_z(const Problem<T> p, i64 stack, Range sets,
+                                                   const Body body) {
   const i64 length = p.view.set_size();
+  const T* const next = p.x + (length <= kBlockSize ? sets.size() * length : 0);
   for_each_row(p, stack, sets, [&](const Row<T> row) {
     for_each_vector<T>(length, [&](i64 j, auto count) {
       const i64 at = row.offset + j, column = row.column + j;
+      prefetch_for_later(next + at);
       Vec<T> z = row.normalized(load(p.x + at, count)) * load(p.weight + column, count) +
                  load(p.bias + column, count);
       if (p.residual) z += load(p.residual + at, count);
-      store(p.y + at, activation.value(z), count);
-    });
-  });
-}
-
-// Writes dz to `kept`.
-template <class T, class Formula>
-__attribute__((flatten, noinline)) void undo_activation(const Problem<T> p,
-                                                        const Formula activation, i64 stack,
-                                                        Range sets, T* kept) {
-  const i64 length = p.view.set_size();
-  for_each_row(p, stack, sets, [&](const Row<T> row) {
-    for_each_vector<T>(length, [&](i64 j, auto count) {
-      const i64 at = row.offset + j, column = row.column + j;
-      Vec<T> z = row.normalized(load(p.x + at, count)) * load(p.weight + column, count) +
-                 load(p.bias + column, count);
-      if (p.residual) z += load(p.residual + at, count);
-      store(kept + at, activation.gradient(z, load(p.dy + at, count)), count);
+      body(at, count, z);
     });
   });
 }
@@ -132,7 +117,7 @@ struct ByColumns : Problem<T> {
 template <class T, class Body>
 void for_each_share(const Problem<T>& p, i64 step, const Body& body) {
   const i64 sets = p.view.samples * p.view.groups, shares = ceil_div(sets, step);
-  const int threads = threads_for(activations::cycles_of(p.activation) * p.view.elements());
+  const int threads = threads_for(cycles_with(p.activation) * p.view.elements());
   parallel_for(p.view.stacks * shares, threads, [&](i64 task, int) {
     const i64 stack = task / shares;
     const Range own = piece(task % shares, step, sets);
@@ -150,8 +135,11 @@ void rows_forward(const Problem<T>& given) {
   for_each_share<T>(p, rows_in_a_block(p.view), [&](i64, i64 stack, Range sets) {
     if (p.measures) measure_rows<T>(p, sets);
     if (!p.y) return;
-    activations::with_vector_formula<T>(
-        p.activation, [&](auto activation) { apply<T>(p, activation, stack, sets); });
+    activations::with_vector_formula<T>(p.activation, [&](auto activation) {
+      for_each_z<T>(p, stack, sets, [activation, y = p.y](i64 at, auto count, Vec<T> z) {
+        store(y + at, activation.value(z), count);
+      });
+    });
   });
 }
 
@@ -175,7 +163,9 @@ void rows_backward(const Problem<T>& given) {
       activations::with_vector_formula<T>(p.activation, [&](auto activation) {
         if constexpr (!decltype(activation)::kIsNone) {
           T* const kept = p.dresidual ? p.dresidual : p.dx;
-          undo_activation<T>(p, activation, stack, block, kept);
+          for_each_z<T>(p, stack, block, [=, dy = p.dy](i64 at, auto count, Vec<T> z) {
+            store(kept + at, activation.gradient(z, load(dy + at, count)), count);
+          });
           dz = kept;
         }
       });

@@ -7,8 +7,8 @@
 #include <functional>
 #include <numeric>
 
-#include "cpu_src/ops/activations.h"
 #include "cpu_src/ops/norm/sweep.h"
+#include "cpu_src/runtime/processor.h"
 
 namespace po::norm {
 namespace {
@@ -18,13 +18,17 @@ constexpr i64 kTileSize = 1 << 14;
 
 // The sizes of the slabs and of their tiles.
 struct Plan {
-  explicit Plan(const View& view) : view(view) {
+  Plan(const View& view, i64 item_size) : view(view) {
     const i64 group_width = view.group_channels() * view.inner, row = view.channels * view.inner;
     const bool by_columns = view.inner <= (view.outer >= 8 ? 256 : 8);
     slab_groups = even_piece(view.groups,
                              by_columns ? kMostColumns / group_width : kTileSize / view.set_size());
     sample_slabs = ceil_div(view.groups, slab_groups);
     slabs = view.stacks * view.samples * sample_slabs;
+    // The next slab starts beside this one, or else in the next sample.
+    const i64 size = slab_groups * view.set_size();
+    const bool two_fit = size * item_size <= cache_bytes() / 3;
+    to_next_slab = slabs == 1 || !two_fit ? 0 : sample_slabs > 1 ? slab_groups * group_width : size;
     if (by_columns) {
       joined_rows = row > kMostColumns / 4 ? 1 : std::min(rows_to_join(row), view.outer);
       // Few enough to be summed in T, and to leave the threads some tiles.
@@ -47,6 +51,7 @@ struct Plan {
 
   View view;
   i64 slab_groups, sample_slabs, slabs;
+  i64 to_next_slab;  // In elements, or 0 if it should not be prefetched.
   i64 tile_rows, tile_channels, tile_inner, joined_rows = 0;
 };
 
@@ -94,9 +99,11 @@ class Slab {
   void apply() {
     set_coefficients();
     const T *const x = p_.x, *const residual = p_.residual;
+    const T* const next = x + plan_.to_next_slab;
     T* const y = p_.y;
     activations::with_vector_formula<T>(p_.activation, [&](auto activation) {
       pass<3>({mean_, scale_, shift_}, [=](i64 at, auto count, const auto& c) {
+        prefetch_for_later(next + at);
         Vec<T> z = (load(x + at, count) - c[0]) * c[1] + c[2];
         if (residual) z += load(residual + at, count);
         store(y + at, activation.value(z), count);
@@ -129,8 +136,7 @@ class Slab {
     const i64 across = ceil_div(channels_, plan_.tile_channels);
     const i64 pieces = ceil_div(view_.inner, plan_.tile_inner),
               pitch = view_.channels * view_.inner;
-    const int threads =
-        threads_for(activations::cycles_of(p_.activation) * groups_ * view_.set_size());
+    const int threads = threads_for(cycles_with(p_.activation) * groups_ * view_.set_size());
     parallel_for(parts_ * across, threads, [&](i64 task, int) {
       const i64 part = task / across;
       const Range rows = piece(part / pieces, plan_.tile_rows, view_.outer);
@@ -265,8 +271,8 @@ class Slab {
 // Calls body(slab, index of its first channel in (stacks, samples, channels)).
 template <class T, class Body>
 void for_each_slab(const Problem<T>& p, const Body& body) {
-  const Plan plan(p.view);
-  const int threads = threads_for(activations::cycles_of(p.activation) * p.view.elements());
+  const Plan plan(p.view, sizeof(T));
+  const int threads = threads_for(cycles_with(p.activation) * p.view.elements());
   // A loop inside a task is serial, so the threads go either to this loop or to the slabs' own.
   const bool is_balanced = plan.slabs >= 4 * threads || plan.slabs % threads == 0;
   parallel_for(plan.slabs, is_balanced ? threads : 1, [&](i64 task, int) {
@@ -309,7 +315,7 @@ void slabs_backward(const Problem<T>& p) {
 template <class T>
 void measure_rows(const Problem<T>& p, Range sets) {
   // Each set is seen as one channel of a single sample.
-  const Plan plan({1, 1, 1, p.view.sets(), p.view.set_size(), p.view.sets()});
+  const Plan plan({1, 1, 1, p.view.sets(), p.view.set_size(), p.view.sets()}, sizeof(T));
   Slab<T>(p, plan, 0, sets).measure();
 }
 

@@ -8,6 +8,7 @@
 #include <array>
 
 #include "cpu_src/operation.h"
+#include "cpu_src/ops/activations.h"
 
 namespace po::norm {
 
@@ -15,6 +16,15 @@ inline constexpr i64 kMostColumns = 1024;
 
 template <class T>
 using Pair = std::array<Vec<T>, 2>;
+
+// For an element, in either direction.
+inline double cycles_with(const activations::Function& activation) {
+  return 1 + activations::cycles_of(activation);
+}
+
+// Brings a line into L2. A pass over cached data does so for the data that comes next, since memory
+// would otherwise be idle. The address may lie outside any array.
+PO_INLINE void prefetch_for_later(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // The sum of each vector's lanes.
 template <class T>
