@@ -57,6 +57,14 @@ def check(algorithm, values, **options):
     )
 
 
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
+@pytest.mark.parametrize("width", [7, 24, 45])
+def test_depthwise_rows_that_share_their_loads(taps, stride, width, dtype):
+    values = operands((2, 37, 5, width), (37, 1, 2, taps), dtype, channels_last=True)
+    options = dict(stride=stride, padding=((1, 0), (taps // 2, 1)), groups=37)
+    check("depthwise", values, channels_last=True, **options)
+
+
 @pytest.mark.parametrize("function", ["conv", "conv_transpose"])
 @pytest.mark.parametrize("algorithm", ["implicit_gemm", "polyphase", "winograd"])
 def test_constant_weights_are_prepared_for_each_shape_and_array(algorithm, function, rng):

@@ -2,6 +2,7 @@
 // so nothing is copied: a task walks rows of the target, and reads the source where it is.
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/conv/layout.h"
+#include "cpu_src/ops/conv/sliding_row.h"
 #include "cpu_src/runtime/shares.h"
 
 namespace po::conv {
@@ -31,9 +32,16 @@ class Rows {
   }
 
   void correlate(const T* source, const T* w, const T* bias, Activation activation, T* target) {
-    list_columns();
+    const WindowAxis& axis = problem_.window[2];
+    const SlidingRow<T> slide = transposed_ || problem_.flip ? nullptr : sliding_row<T>(axis);
+    if (!slide) list_columns();
     const i64 each = ceil_div(4096, target_.strides[2]);
     parallel_for(ceil_div(rows_, each), threads_for(cycles()), [&](i64 task, int) {
+      if (slide) {
+        return for_each_row(piece(task, each, rows_), [&](i64 at, Links rows) {
+          slide({axis, channels_, rows, source, w, bias, activation, target + at});
+        });
+      }
       for_each_position(piece(task, each, rows_), [&](i64 at, Links rows, Links columns) {
         for_each_strip<T>(channels_, [&](i64 c, auto vectors, auto count) {
           constexpr int N = decltype(vectors)::value;
@@ -91,14 +99,6 @@ class Rows {
  private:
   static constexpr i64 kAhead = 2048 / sizeof(T);
 
-  // Offsets of a source that a target reads, and of the weight that it does so with.
-  struct Link {
-    i64 source, tap;
-  };
-  struct Links {
-    const Link *begin, *end;
-  };
-
   // Appends those of target t on axis d, on top of `outer`.
   void list(std::vector<Link>& links, int d, i64 t, Link outer) const {
     const WindowAxis& axis = problem_.window[d - 1];
@@ -123,23 +123,30 @@ class Rows {
     }
   }
 
-  // Calls body(the target's offset, its links on the leading axes, and on the last).
+  // Calls body(the target row's offset, its links on the leading axes).
   template <class Body>
-  PO_INLINE void for_each_position(Range some, const Body& body) const {
+  PO_INLINE void for_each_row(Range some, const Body& body) const {
     std::vector<Link> planes, rows;
     for (i64 row = some.begin; row < some.end; ++row) {
       const i64 plane = row / target_.size[2];
       planes.clear(), rows.clear();
       list(planes, 1, plane % target_.size[1], {plane / target_.size[1] * source_.strides[0], 0});
       for (const Link& link : planes) list(rows, 2, row % target_.size[2], link);
+      body(row * target_.strides[2], Links{rows.data(), rows.data() + rows.size()});
+    }
+  }
+
+  // Calls body(the target's offset, its links on the leading axes, and on the last).
+  template <class Body>
+  PO_INLINE void for_each_position(Range some, const Body& body) const {
+    for_each_row(some, [&](i64 row, Links rows) __attribute__((always_inline)) {
       const Link* column = columns_.data();
       for (i64 x = 0; x < target_.size[3]; ++x) {
         const Link* const end = columns_.data() + column_ends_[x];
-        body(row * target_.strides[2] + x * channels_,
-             Links{rows.data(), rows.data() + rows.size()}, Links{column, end});
+        body(row + x * channels_, rows, Links{column, end});
         column = end;
       }
-    }
+    });
   }
 
   template <class Body>
