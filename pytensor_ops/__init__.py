@@ -61,6 +61,7 @@ from pytensor_ops.ops.pool import (
     max_pool3d,
 )
 from pytensor_ops.ops.resize import resize
+from pytensor_ops.ops.sigmoid_loss import sigmoid_cross_entropy
 from pytensor_ops.ops.softmax import (
     log_softmax,
     softmax,
@@ -125,6 +126,7 @@ __all__ = [
     "runtime_info",
     "scaled_dot_product_attention",
     "shared",
+    "sigmoid_cross_entropy",
     "silu",
     "sincos",
     "softmax",
