@@ -8,6 +8,7 @@
 //   write(at, v), written(at)      the output
 //   upstream(), write_loss(v)      the one value that a loss has for a row
 //   at_label(), if_label(at, v)    with labels: x there, and v there but 0 elsewhere
+//   labelling, unless_ignored(v)   with labels: a Labelling, and v, or 0 if the row is ignored
 //   exp(v), log(v)                 for v <= 0, and v >= 1
 #pragma once
 
@@ -31,6 +32,16 @@ enum class Formula {
 constexpr bool has_labels(Formula f) { return f >= Formula::kSparseLoss; }
 constexpr bool has_second(Formula f) { return f >= Formula::kSoftmaxGrad && !has_labels(f); }
 constexpr bool gives_loss(Formula f) { return f == Formula::kLoss || f == Formula::kSparseLoss; }
+
+// How a label becomes a row of targets.
+template <class T>
+struct Labelling {
+  bool ignores(i64 label) const { return has_ignored && label == ignored; }
+
+  T own, shared;  // The label's target is their sum, and every other class's is `shared`.
+  bool has_ignored;
+  i64 ignored;
+};
 
 // log(1 + x) for x >= 0. The second term puts back what rounding takes from the sum.
 template <class Row, class V>
@@ -63,6 +74,12 @@ inline void compute(Formula formula, const Row& row) {
   }
   const V most = row.max([&](auto at) { return row.first(at); });
   const auto shifted = [&](auto at) { return row.first(at) - most; };
+  // The sum of the shifted logits, weighted by the targets that the label stands for.
+  const auto labelled_logit = [&] {
+    const auto own = row.labelling.own, shared = row.labelling.shared;
+    const V picked = own == 0 ? V{} : own * (row.at_label() - most);
+    return shared == 0 ? picked : picked + shared * row.sum(shifted);
+  };
   const auto write_power = [&](auto at) {
     const V power = row.exp(shifted(at));
     row.write(at, power);
@@ -90,7 +107,9 @@ inline void compute(Formula formula, const Row& row) {
     const auto weighted_loss = [&](auto at, V weight) {
       return weight * (weight == 0 ? log_sum : log_sum - shifted(at));
     };
-    if (formula == Formula::kSparseLoss) return row.write_loss(log_sum - (row.at_label() - most));
+    if (formula == Formula::kSparseLoss) {
+      return row.write_loss(row.unless_ignored(log_sum - labelled_logit()));
+    }
     if (formula == Formula::kLoss) {
       return row.write_loss(row.sum([&](auto at) { return weighted_loss(at, row.second(at)); }));
     }
@@ -102,22 +121,27 @@ inline void compute(Formula formula, const Row& row) {
   }
 
   const bool with_loss = formula == Formula::kSparseLossGradAndLoss;
-  const V picked = with_loss ? row.at_label() - most : V{};
+  const V picked = with_loss ? labelled_logit() : V{};
   const V rest = rest_of(write_power), scale = 1 / (1 + rest), upstream = row.upstream();
-  if (with_loss) row.write_loss(log_of_one_plus(row, rest) - picked);
-  const auto write_gradient = [&](auto at, V target, V all_targets) {
-    row.write(at, ((row.written(at) * all_targets - target) - target * rest) * scale * upstream);
+  if (with_loss) row.write_loss(row.unless_ignored(log_of_one_plus(row, rest) - picked));
+  const auto gradient = [&](auto at, V target, V all_targets) {
+    return ((row.written(at) * all_targets - target) - target * rest) * scale * upstream;
   };
   if (has_labels(formula)) {
-    return row.each([&](auto at) { write_gradient(at, row.if_label(at, V{} + 1), V{} + 1); });
+    return row.each([&](auto at) {
+      const V target = row.if_label(at, V{} + row.labelling.own) + row.labelling.shared;
+      row.write(at, row.unless_ignored(gradient(at, target, V{} + 1)));
+    });
   }
   const V all_targets = row.sum([&](auto at) { return row.second(at); });
-  row.each([&](auto at) { write_gradient(at, row.second(at), all_targets); });
+  row.each([&](auto at) { row.write(at, gradient(at, row.second(at), all_targets)); });
 }
 
 }  // namespace po::softmax
 
 #ifndef __CUDACC_RTC__
+#include <optional>
+
 #include "common_src/operation.h"
 #include "common_src/strides.h"
 
@@ -137,23 +161,37 @@ inline constexpr const char* kFormulaNames[] = {"softmax",
 struct Params {
   explicit Params(const Options& options)
       : formula(options.choice<Formula>("formula", kFormulaNames)),
-        axis_from_end(options.integer("axis")) {}
+        axis_from_end(options.integer("axis")) {
+    if (!has_labels(formula)) return;
+    smoothing = options.real("label_smoothing");
+    if (!options.values("ignore_index").is_text(0)) ignored = options.integer("ignore_index");
+  }
 
   int axis(const po_tensor& x) const { return x.ndim + axis_from_end; }
   // The data as (outer, classes, inner).
   ChannelView view(const po_tensor& x) const { return ChannelView::around(x, axis(x)); }
+  template <class T>
+  Labelling<T> labelling(i64 classes) const {
+    return {T(1 - smoothing), T(smoothing / std::max<i64>(classes, 1)), ignored.has_value(),
+            ignored.value_or(0)};
+  }
 
   Formula formula;
   i64 axis_from_end;
+  double smoothing = 0;
+  std::optional<i64> ignored;
 };
 
-inline void require_labels(const po_tensor& labels, i64 classes) {
+inline void require_labels(const po_tensor& labels, i64 classes, std::optional<i64> ignored) {
   if (!labels.data || !known(classes)) return;
   i64 row = 0;
   for_each_row<i64>(labels, [&](const i64* first, i64 count, i64 stride) {
     // Unsigned, so that one comparison finds negative labels too.
+    const auto valid = [&](i64 label) {
+      return std::uint64_t(label) < std::uint64_t(classes) || label == ignored;
+    };
     i64 i = 0;
-    while (i < count && std::uint64_t(first[i * stride]) < std::uint64_t(classes)) ++i;
+    while (i < count && valid(first[i * stride])) ++i;
     if (i < count) {
       fail(PO_VALUE_ERROR, "labels must be at least 0 and below the number of classes (", classes,
            "), got ", first[i * stride], " in row ", row + i);
@@ -179,7 +217,7 @@ inline void infer(const po_call& call) {
   }
   if (has_labels(formula)) {
     rows = require_like(call.inputs[1], "labels", kDtype<i64>, rows);
-    require_labels(call.inputs[1], shape[axis]);
+    require_labels(call.inputs[1], shape[axis], params.ignored);
   }
   if (call.n_inputs > 2) rows = require_like(call.inputs[2], kUpstream, x.dtype, rows);
   for (int d = 0; d < rows.rank(); ++d) shape[d + (d >= axis)] = rows[d];

@@ -26,6 +26,7 @@ class Pass {
   Pass(const po_call& call, const Params& params)
       : formula_(params.formula),
         view_(params.view(call.inputs[0])),
+        labelling_(params.labelling<T>(view_.channels)),
         first_(call, 0),
         second_(call, has_second(formula_) ? 1 : call.n_inputs),
         upstream_(call, 2),
@@ -37,7 +38,7 @@ class Pass {
 
   void run() const {
     const i64 outer = view_.outer, classes = view_.channels, inner = view_.inner;
-    if (classes == 0) return void(std::fill_n(result_, outer * inner, 0));
+    if (classes == 0) return void(std::fill_n(loss_, outer * inner, 0));
     const bool long_rows = classes >= kLeastVectorsAlong * kLanes<T> && inner < kLanes<T>;
     const bool in_place = fills_vectors_in_place(long_rows);
     const bool along = !in_place && (long_rows || classes > kMostClassesAcross);
@@ -82,10 +83,17 @@ class Pass {
   }
 
   void run_along(const Arrays<T>& arrays, i64 row) const {
+    const i64 label = labels_.get() ? labels_.get()[row] : 0;
+    if (labelling_.ignores(label)) {
+      if (loss_) loss_[row] = 0;
+      if (!gives_loss(formula_)) std::fill_n(arrays.result, view_.channels, 0);
+      return;
+    }
     compute_row(formula_, Along<T>{{},
                                    arrays,
                                    view_.channels,
-                                   labels_.get() ? labels_.get()[row] : 0,
+                                   label,
+                                   labelling_,
                                    upstream_.get() ? upstream_.get() + row : nullptr,
                                    loss_ ? loss_ + row : nullptr});
   }
@@ -103,8 +111,8 @@ class Pass {
   void run_across(const Arrays<T>& arrays, i64 pitch, Range rows, const Arrays<T>& ahead) const {
     const i64 classes = view_.channels, inner = view_.inner;
     const auto at = [&](auto* pointer) { return pointer ? pointer + rows.begin : nullptr; };
-    const Rows<T> all{arrays,   rows.size(), classes, pitch, at(labels_.get()), at(upstream_.get()),
-                      at(loss_)};
+    const Rows<T> all{arrays,     rows.size(),         classes,  pitch, at(labels_.get()),
+                      labelling_, at(upstream_.get()), at(loss_)};
     compute_rows(formula_, all, [=](i64 r) {
       for (i64 c = 0; ahead.first && r * sizeof(T) % kCacheLine == 0 && c < classes; ++c) {
         __builtin_prefetch(ahead.first + c * inner + r, 0, 2);
@@ -153,6 +161,7 @@ class Pass {
 
   const Formula formula_;
   const ChannelView view_;
+  const Labelling<T> labelling_;
   const Contiguous<T> first_, second_, upstream_;
   const Contiguous<i64> labels_;
   T *const result_, *const loss_;

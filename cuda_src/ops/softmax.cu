@@ -18,6 +18,7 @@ struct SoftmaxRows {
   Divisor<i64> inner;
   int team;  // A power of two.
   softmax::Formula formula;
+  softmax::Labelling<T> labelling;
 };
 
 }  // namespace po::cuda
@@ -31,6 +32,7 @@ struct TeamRow {
   using Value = T;
 
   const SoftmaxRows<T>& a;
+  const softmax::Labelling<T>& labelling;
   T* scratch;
   int member, apart;  // This thread's number in its team, and the threads from one to the next.
   bool real;          // A team past the last row only takes part in the barriers.
@@ -47,6 +49,7 @@ struct TeamRow {
     return !valid() ? not_a_number<T>() : c == label ? value : 0;
   }
   PO_DEVICE T at_label() const { return valid() ? first(label) : not_a_number<T>(); }
+  PO_DEVICE T unless_ignored(T value) const { return labelling.ignores(label) ? 0 : value; }
   PO_DEVICE T upstream() const { return real ? a.upstream[row] : 0; }
   PO_DEVICE void write_loss(T value) const {
     if (real && member == 0) a.loss[row] = value;
@@ -100,7 +103,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     i64 outer = row;
     const i64 inner = peel(outer, a.inner), origin = outer * a.classes * a.inner.value + inner;
     const i64 label = real && a.labels ? a.labels[row] : 0;
-    softmax::compute(a.formula, TeamRow<T>{a, scratch, member, apart, real, row, origin, label});
+    softmax::compute(a.formula,
+                     TeamRow<T>{a, a.labelling, scratch, member, apart, real, row, origin, label});
   }
 }
 
@@ -132,7 +136,8 @@ const Launcher launcher("softmax", [](Session& session, const po_call& call) {
         session, blocks_for(outer * inner * team),
         SoftmaxRows<T>{session.input<T>(0), has_second(formula) ? session.input<T>(1) : nullptr,
                        session.input<T>(2), has_labels(formula) ? session.input<i64>(1) : nullptr,
-                       result, loss, outer * inner, classes, divisor<i64>(inner), team, formula});
+                       result, loss, outer * inner, classes, divisor<i64>(inner), team, formula,
+                       params.labelling<T>(classes)});
   });
 });
 

@@ -7,7 +7,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops._native.call import Result
-from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
+from pytensor_ops.ops._arguments import ANY_RANK, LONGEST, Arguments, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
 from pytensor_ops.ops._declarations import (
     Batching,
@@ -79,9 +79,12 @@ class LogSoftmaxGrad(RowOp):
 @with_props
 class LossOp(RowOp):
     sparse: bool  # Whether input 1 is labels, rather than targets.
+    label_smoothing: float = 0.0
+    ignore_index: int | None = None
 
     def integer_inputs(self) -> Uses:
-        labels = Index(least=0, most=lambda inputs, outputs: inputs[0][self.axis] - 1)
+        spare = [] if self.ignore_index is None else [self.ignore_index]
+        labels = Index(min([0, *spare]), lambda inputs, _: max([inputs[0][self.axis] - 1, *spare]))
         return {1: labels} if self.sparse else {}
 
     def options(self) -> dict[str, Any]:
@@ -136,6 +139,9 @@ class CrossEntropyGrad(LossOp):
         total = 1 if self.sparse else self.row_sum(targets)
         d_logits = weight * total * self.softmax_gradient(logits, upstream)
         slope = (upstream * self(logits, targets, pt.ones_like(d_loss))).sum(self.axis)
+        if self.ignore_index is not None:
+            ignored = pt.expand_dims(pt.eq(targets, self.ignore_index), self.axis)
+            d_logits = pt.switch(ignored, 0, d_logits)
         if self.sparse:
             return [d_logits, None, slope]
         mean = self.row_sum(upstream * self.relative(Softmax)(logits))
@@ -253,7 +259,12 @@ def softmax_cross_entropy(
 
 
 def sparse_softmax_cross_entropy(
-    logits: TensorLike, labels: TensorLike, *, axis: int = -1
+    logits: TensorLike,
+    labels: TensorLike,
+    *,
+    axis: int = -1,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
 ) -> TensorVariable:
     """``-log_softmax(logits)`` at each row's label, in one pass each way.
 
@@ -266,6 +277,11 @@ def sparse_softmax_cross_entropy(
         ``ValueError``.
     axis : int
         The axis of the classes, such as 1 to label each pixel of ``(batch, classes, H, W)``.
+    label_smoothing : float
+        From 0 to 1: this share of each row's target is spread evenly over all the classes.
+    ignore_index : int, optional
+        A row with this label has a loss and a gradient of 0, whatever its logits. ``mean()`` still
+        counts such a row, unlike PyTorch's; the last example shows how not to.
 
     Returns
     -------
@@ -277,13 +293,24 @@ def sparse_softmax_cross_entropy(
     >>> import pytensor_ops as po
     >>> po.sparse_softmax_cross_entropy([[0.0, 0.0], [9.0, 0.0]], [1, 0]).eval().round(3).tolist()
     [0.693, 0.0]
+    >>> import pytensor.tensor as pt
+    >>> labels = pt.as_tensor([1, -1])
+    >>> losses = po.sparse_softmax_cross_entropy(pt.zeros((2, 2)), labels, ignore_index=-1)
+    >>> (losses.sum() / pt.maximum(pt.neq(labels, -1).sum(), 1)).eval().round(3).item()
+    0.693
     """
     args = Arguments("sparse_softmax_cross_entropy")
     logits = args.tensor("logits", logits, ANY_RANK[1:], "with an axis of classes")
     labels = args.index_tensor(
         "labels", labels, [logits.ndim - 1], "those of logits but the classes"
     )
+    if ignore_index is not None:
+        ignore_index = args.integer("ignore_index", ignore_index, least=-LONGEST)
     op = CrossEntropy(
-        function=args.function, axis=args.axis("axis", axis, logits.ndim), sparse=True
+        function=args.function,
+        axis=args.axis("axis", axis, logits.ndim),
+        sparse=True,
+        label_smoothing=args.real("label_smoothing", label_smoothing, least=0, most=1),
+        ignore_index=ignore_index,
     )
     return op(*promote(logits), labels)

@@ -16,6 +16,7 @@ from tests.support.backends import (
     REWRITTEN,
     TOLERANCE,
     assert_close,
+    first_line,
     forcing,
     native_ops,
     symbols,
@@ -45,8 +46,10 @@ def cross_entropy(logits, targets, axis=-1):
     return -(targets * log_y).sum(axis), gradients
 
 
-def sparse_cross_entropy(logits, labels, axis=-1):
-    targets = np.moveaxis(labels[..., None] == np.arange(logits.shape[axis]), -1, axis)
+def sparse_cross_entropy(logits, labels, axis=-1, label_smoothing=0.0, ignore_index=None):
+    hot = labels[..., None] == np.arange(logits.shape[axis])
+    smooth = hot * (1 - label_smoothing) + label_smoothing / hot.shape[-1]
+    targets = np.moveaxis(smooth * np.asarray(labels != ignore_index)[..., None], -1, axis)
     loss, pullback = cross_entropy(logits, targets, axis)
     return loss, lambda d_loss: pullback(d_loss)[:1]
 
@@ -60,18 +63,26 @@ def labelled(loss, xp):
     return of_logits
 
 
+def smoothed(loss):
+    return partial(loss, label_smoothing=0.25, ignore_index=0)
+
+
 def magnified(x):
     """Or the gradients would be so small that the tests of higher ones would see only rounding."""
     y, pullback = softmax(x, axis=1)
     return 8 * y, lambda dy: pullback(8 * dy)
 
 
-sparse_loss = labelled(po.sparse_softmax_cross_entropy, pt)
 FAMILIES = [
     family("softmax", lambda x: 8 * po.softmax(x, axis=1), magnified, (2, 5, 3)),
     family("log_softmax", po.log_softmax, log_softmax, (2, 3, 4)),
     family("loss", po.softmax_cross_entropy, cross_entropy, *[(2, 4, 3)] * 2, per_sample=2, axis=1),
-    family("sparse_loss", sparse_loss, labelled(sparse_cross_entropy, np), (2, 4, 3)),
+    family(
+        "sparse_loss",
+        labelled(smoothed(po.sparse_softmax_cross_entropy), pt),
+        labelled(smoothed(sparse_cross_entropy), np),
+        (2, 4, 3),
+    ),
 ]
 LARGE = {
     "softmax": (po.softmax, (70, 1001)),
@@ -87,6 +98,7 @@ def check_all(backend, x, targets, axis):
         (po.log_softmax, log_softmax),
         (po.softmax_cross_entropy, cross_entropy, targets),
         (po.sparse_softmax_cross_entropy, sparse_cross_entropy, labels),
+        (smoothed(po.sparse_softmax_cross_entropy), smoothed(sparse_cross_entropy), labels),
     ]:
         builds = partial(ours, axis=axis), partial(theirs, axis=axis)
         backend.check(*builds, x, *others, least_scale=1)
@@ -346,3 +358,42 @@ def test_a_division_that_must_not_cancel(rng, build):
     x = pt.matrix()
     gradient, values = pytensor.grad(build(po.softmax(x)).sum(), x), {x: rng.random((2, 3))}
     assert_close(gradient.eval(values, mode=REWRITTEN), gradient.eval(values, mode=QUICK), 1e-12)
+
+
+def test_smoothing_beside_an_ignored_label(backend):
+    x, labels = np.array([[0, np.log(3)], [9, -9], [NAN, -INF]], "float32"), np.array([1, -1, -1])
+    build = partial(po.sparse_softmax_cross_entropy, label_smoothing=0.2, ignore_index=-1)
+    for y, dx in backend.run_pass(build, x, labels, upstream=np.ones(3, "float32")):
+        np.testing.assert_allclose(y, [0.3975433, 0, 0], 1e-6)
+        np.testing.assert_allclose(dx, [[0.15, -0.15], [0, 0], [0, 0]], 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(4, 301, 1), (4, 301, 3), (4, 5, 37), (4, 0, 2)])
+def test_smoothed_and_ignored_rows_in_a_shared_pass(device, rng, shape):
+    x = rng.standard_normal(shape)
+    labels = np.where(rng.random(shape[::2]) < (0.5 if shape[1] else 1), 999, 4)
+    options = dict(axis=1, label_smoothing=0.1, ignore_index=999)
+    inputs = symbols([x, labels])
+    y = po.sparse_softmax_cross_entropy(*inputs, **options)
+    mode = REWRITTEN.including("cuda_ops") if device.device == "cuda" else REWRITTEN
+    function = pytensor.function(inputs, [y, pytensor.grad(y.sum(), inputs[0])], mode=mode)
+    assert len(native_ops(function)) == 1
+    loss, gradient = function(np.where(labels[:, None] == 999, NAN, x), labels)
+    expected = [np.zeros(labels.shape), x]
+    if shape[1]:
+        value, pullback = sparse_cross_entropy(x, labels, **options)
+        expected = [value, *pullback(np.ones(labels.shape))]
+    assert_close(loss, expected[0], 1e-12)
+    assert_close(gradient, expected[1], 1e-12)
+
+
+def test_only_the_ignored_label_may_be_out_of_range(device):
+    x, build = np.ones((2, 3)), partial(po.sparse_softmax_cross_entropy, ignore_index=-100)
+    message = (
+        "sparse_softmax_cross_entropy: labels must be at least 0 and below the number of classes "
+        "(3), got -1 in row 1"
+    )
+    device.check_error(build, [x, np.array([-100, 2])], [x, np.array([-100, -1])], message)
+    assert "label_smoothing must be at most 1" in first_line(
+        ValueError, partial(build, label_smoothing=1.5), x, [0, 0]
+    )

@@ -35,6 +35,7 @@ struct Along : Math<T> {
 
   Arrays<T> arrays;
   i64 size, label;
+  Labelling<T> labelling;
   const T* gradient;
   T* loss;
 
@@ -60,6 +61,8 @@ struct Along : Math<T> {
     return lane_numbers<Int<T>>() == lane ? value : V{};
   }
   V at_label() const { return splat(arrays.first[label]); }
+  // Such a row is never computed if it is ignored.
+  PO_INLINE V unless_ignored(V value) const { return value; }
   V upstream() const { return splat(*gradient); }
   void write_loss(V value) const { *loss = value[0]; }
 
@@ -115,7 +118,8 @@ struct Across : Math<T> {
   Arrays<T> arrays;
   i64 size, pitch;
   Count count;
-  V labels;
+  V labels;  // Negative in a row that is ignored.
+  Labelling<T> labelling;
   const T* gradient;
   T* loss;
 
@@ -127,6 +131,7 @@ struct Across : Math<T> {
   V at_label() const {
     return sum([&](i64 c) { return if_label(c, first(c)); });
   }
+  PO_INLINE V unless_ignored(V value) const { return labels < 0 ? V{} : value; }
   V upstream() const { return load(gradient, count); }
   void write_loss(V value) const { store(loss, value, count); }
 
@@ -167,6 +172,7 @@ struct Rows {
   Arrays<T> arrays;
   i64 count, classes, pitch;
   const i64* labels;
+  Labelling<T> labelling;
   const T* gradient;
   T* loss;
 };
@@ -179,13 +185,20 @@ __attribute__((flatten, noinline)) void compute_rows(Formula formula, const Rows
     const auto at = [r](auto* pointer) { return pointer ? pointer + r : nullptr; };
     Vec<T> labels{};
     const int lanes = std::min<i64>(kLanes<T>, rows.count - r);
-    for (int i = 0; rows.labels && i < lanes; ++i) labels[i] = rows.labels[r + i];
+    for (int i = 0; rows.labels && i < lanes; ++i) {
+      labels[i] = rows.labelling.ignores(rows.labels[r + i]) ? -1 : rows.labels[r + i];
+    }
     before(r);
     const Arrays<T> arrays{rows.arrays.first + r, at(rows.arrays.second), at(rows.arrays.result)};
-    compute(
-        formula,
-        Across<T, decltype(count)>{
-            {}, arrays, rows.classes, rows.pitch, count, labels, at(rows.gradient), at(rows.loss)});
+    compute(formula, Across<T, decltype(count)>{{},
+                                                arrays,
+                                                rows.classes,
+                                                rows.pitch,
+                                                count,
+                                                labels,
+                                                rows.labelling,
+                                                at(rows.gradient),
+                                                at(rows.loss)});
   });
 }
 

@@ -51,13 +51,22 @@ def _as_rows(op: Any, per_row: Array, like: Array) -> Array:
     return per_row.reshape(sizes)
 
 
+def _unless_ignored(fw: Framework, op: softmax.LossOp, labels: Array, x: Array) -> Array:
+    if op.ignore_index is None:
+        return x
+    return fw.xp.where(_as_rows(op, labels, x) == op.ignore_index, 0, x)
+
+
 def _targets(fw: Framework, op: softmax.LossOp, x: Array, given: Array) -> Array:
     """A label that JAX could not check, and that is out of range, gives a row of NaN."""
     if not op.sparse:
         return given
     classes = fw.array(np.arange(x.shape[op.axis]).reshape(-1, *[1] * (-1 - op.axis)), x)
     hit = classes == _as_rows(op, given, x)
-    return fw.xp.where(hit.any(op.axis, keepdims=True), fw.cast(hit, x.dtype), math.nan)
+    shared = op.label_smoothing / max(len(classes), 1)
+    targets = fw.cast(hit, x.dtype) * (1 - op.label_smoothing) + shared
+    valid = hit.any(op.axis, keepdims=True)
+    return _unless_ignored(fw, op, given, fw.xp.where(valid, targets, math.nan))
 
 
 def _weighted_losses(fw: Framework, op: softmax.LossOp, x: Array, weights: Array) -> Array:
@@ -68,6 +77,7 @@ def _weighted_losses(fw: Framework, op: softmax.LossOp, x: Array, weights: Array
 
 @formula(softmax.CrossEntropy)
 def _loss(fw: Framework, op: softmax.LossOp, shape: Shape, x: Array, given: Array) -> Array:
+    x = _unless_ignored(fw, op, given, x)
     return _weighted_losses(fw, op, x, _targets(fw, op, x, given)).sum(op.axis)
 
 
@@ -82,6 +92,7 @@ def _targets_gradient(
 def _loss_gradient(
     fw: Framework, op: softmax.LossOp, shape: Shape, x: Array, given: Array, upstream: Array
 ) -> Array:
+    x = _unless_ignored(fw, op, given, x)
     targets, (shifted, rest) = _targets(fw, op, x, given), _shifted_and_rest(fw, op, x)
     excess = (fw.xp.exp(shifted) * _sum(op, targets) - targets) - targets * rest
     return excess / (1 + rest) * _as_rows(op, upstream, x)
