@@ -68,7 +68,7 @@ void name_methods(const po_call& call) {
 }
 
 const CpuKernel kernels[] = {
-    {"conv", [](auto& call) { run_layer(call, layer_of(call, false), false, 2); }},
+    {"conv", run_forward},
     {"conv_transpose", [](auto& call) { run_layer(call, layer_of(call, true), true, 2); }},
     {"conv_grad_input", run_grad_input},
     {"conv_grad_weight", run_grad_weight},
@@ -76,4 +76,7 @@ const CpuKernel kernels[] = {
 };
 
 }  // namespace
+
+void run_forward(const po_call& call) { run_layer(call, layer_of(call, false), false, 2); }
+
 }  // namespace po::conv

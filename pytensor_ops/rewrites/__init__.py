@@ -8,6 +8,7 @@ from pytensor_ops.rewrites import (  # noqa: F401
     constant_norm,
     conv,
     cuda_ops,
+    fused_conv,
     fused_products,
     in_place,
     jax_shapes,

@@ -16,7 +16,7 @@ from pytensor_ops.ops.conv import Conv
 from pytensor_ops.ops.pool import MaxPool, MaxPoolGrad
 
 
-def _private_conv(fgraph: FunctionGraph, y: TensorVariable) -> Conv | None:
+def private_conv(fgraph: FunctionGraph, y: TensorVariable) -> Conv | None:
     """The convolution that gives y, if that has one use and nothing folded in after its sum."""
     op = y.owner.op if y.owner and len(fgraph.clients[y]) == 1 else None
     return op if isinstance(op, Conv) and op.device == "cpu" and not op.activation else None
@@ -32,7 +32,7 @@ def po_fold_bias(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | Non
     if not isinstance(node.op.scalar_op, ps.Add) or len(node.inputs) != 2:
         return None
     for y, bias in (node.inputs, node.inputs[::-1]):
-        op = _private_conv(fgraph, y)
+        op = private_conv(fgraph, y)
         if op is None or len(y.owner.inputs) > 2 or bias.dtype != y.dtype:
             continue
         axis = y.ndim - 1 if op.channels_last else 1
@@ -46,7 +46,7 @@ def po_fold_bias(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | Non
 @node_rewriter([Relu])
 def po_fold_activation(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | None:
     [y] = node.inputs
-    if (op := _private_conv(fgraph, y)) is None:
+    if (op := private_conv(fgraph, y)) is None:
         return None
     activation = "relu6" if node.op.capped else "relu"
     return _instead_of(node, replace(op, activation=activation)(*y.owner.inputs))

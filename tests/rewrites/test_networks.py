@@ -92,3 +92,28 @@ def test_a_norm_that_cannot_be_folded(reason):
     outputs = frozen_layer(x, w, None, statistics, epsilon=0)[reason != "used twice" :]
     function = pytensor.function([x], outputs, mode=REWRITTEN)
     assert any(isinstance(op, NormOp) for op in native_ops(function))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("channels", "groups", "taps"), [(40, 1, 1), (80, 2, 1), (40, 40, 3), (40, 40, 2), (3, 1, 3)]
+)
+def test_a_convolution_takes_a_residual_and_an_activation(
+    channels, groups, taps, channels_last, rng
+):
+    def build(x, w, bias):
+        conv = partial(po.conv2d, w=w, padding="same", groups=groups, channels_last=channels_last)
+        return [po.gelu(po.relu(conv(po.silu(conv(x, bias=bias))) + x) + conv(x * x, bias=bias))]
+
+    x, w = (2, channels, 19, 21), (channels, channels // groups, taps, taps)
+    shapes = [(2, 19, 21, channels), w[::-1]] if channels_last else [x, w]
+    values = [rng.standard_normal(shape) for shape in (*shapes, channels)]
+    function = NATIVE_MODE.compare(build, *values)
+    assert sorted(op.then for op in native_ops(function)) == ["gelu", "relu", "silu"]
+
+
+def test_a_residual_of_another_shape_is_an_error():
+    x, added = pt.tensor4s("xa")
+    function = NATIVE_MODE.compiled([x, added], po.conv2d(x, np.ones((2, 2, 1, 1))) + added)
+    message = first_line(ValueError, function, np.ones((2, 2, 3, 3)), np.ones((2, 2, 3, 1)))
+    assert "what is added to it must have shape (2, 2, 3, 3)" in message

@@ -7,6 +7,11 @@
 #include "cpu_src/simd/activation.h"
 #include "cpu_src/simd/vector.h"
 
+namespace po::gemm {
+template <class T>
+struct Epilogue;
+}
+
 namespace po::conv {
 
 enum class Direction { kForward, kInput, kWeight };
@@ -26,6 +31,9 @@ struct Algorithm {
   // With a bias over x's channels, this is the transposed convolution.
   void (*backward_input)(const Problem&, const T* dy, const T* w, const T* bias, T* dx);
   void (*backward_weight)(const Problem&, const T* x, const T* dy, T* dw);
+  // Only some have this, for channels last. The epilogue holds y and the bias.
+  void (*forward_and_finish)(const Problem&, const T* x, const T* w,
+                             const gemm::Epilogue<T>&) = nullptr;
 };
 
 // From a class that is made for one problem and direction, and has these three methods.
@@ -74,6 +82,9 @@ Choice<T> choose(const Problem& problem, Direction direction);
 template <class T>
 Method compute(const Problem& problem, Direction direction, const T* first, const T* second,
                const T* bias, T* result);
+
+// The kernel of the operation "conv".
+void run_forward(const po_call& call);
 
 // The problem of stride 1 that `polyphase` hands on.
 Problem by_phases(const Problem& problem, int item_size);

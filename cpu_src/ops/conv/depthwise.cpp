@@ -3,6 +3,7 @@
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/conv/layout.h"
 #include "cpu_src/ops/conv/sliding_row.h"
+#include "cpu_src/ops/matmul/epilogue.h"
 #include "cpu_src/runtime/shares.h"
 
 namespace po::conv {
@@ -31,31 +32,17 @@ class Rows {
            elements(target_.size) * (vectors + 10);
   }
 
-  void correlate(const T* source, const T* w, const T* bias, Activation activation, T* target) {
+  void correlate(const T* source, const T* w, const T* bias, Activation activation, T* target,
+                 const gemm::Epilogue<T>* epilogue = nullptr) {
     const WindowAxis& axis = problem_.window[2];
     const SlidingRow<T> slide = transposed_ || problem_.flip ? nullptr : sliding_row<T>(axis);
     if (!slide) list_columns();
     const i64 each = ceil_div(4096, target_.strides[2]);
     parallel_for(ceil_div(rows_, each), threads_for(cycles()), [&](i64 task, int) {
-      if (slide) {
-        return for_each_row(piece(task, each, rows_), [&](i64 at, Links rows) {
-          slide({axis, channels_, rows, source, w, bias, activation, target + at});
-        });
-      }
-      for_each_position(piece(task, each, rows_), [&](i64 at, Links rows, Links columns) {
-        for_each_strip<T>(channels_, [&](i64 c, auto vectors, auto count) {
-          constexpr int N = decltype(vectors)::value;
-          Vec<T> sums[N];
-          PO_EACH(v) sums[v] = bias ? load_strip<N>(bias + c, v, count) : Vec<T>{};
-          prefetch_strip<N>(target + at + c + kAhead);
-          for_each_link(rows, columns, [&](i64 from, i64 tap) {
-            PO_EACH(v)
-            sums[v] +=
-                load_strip<N>(source + from + c, v, count) * load_strip<N>(w + tap + c, v, count);
-          });
-          prefetch_source<N>(source + c, rows, columns);
-          PO_EACH(v) store_strip<N>(target + at + c, v, activate<T>(sums[v], activation), count);
-        });
+      for_each_row(piece(task, each, rows_), [&](i64 at, Links rows) {
+        const DepthwiseRow<T> row{axis, channels_, rows, source, w, bias, activation, target + at};
+        slide ? slide(row) : by_links(row);
+        if (epilogue) epilogue->finish(row.y, row.y, channels_, target_.size[3], channels_);
       });
     });
   }
@@ -136,16 +123,41 @@ class Rows {
     }
   }
 
+  // Calls body(a target's offset in its row, its links on the last axis).
+  template <class Body>
+  PO_INLINE void for_each_column(const Body& body) const {
+    const Link* column = columns_.data();
+    for (i64 x = 0; x < target_.size[3]; ++x) {
+      const Link* const end = columns_.data() + column_ends_[x];
+      body(x * channels_, Links{column, end});
+      column = end;
+    }
+  }
+
   // Calls body(the target's offset, its links on the leading axes, and on the last).
   template <class Body>
   PO_INLINE void for_each_position(Range some, const Body& body) const {
-    for_each_row(some, [&](i64 row, Links rows) __attribute__((always_inline)) {
-      const Link* column = columns_.data();
-      for (i64 x = 0; x < target_.size[3]; ++x) {
-        const Link* const end = columns_.data() + column_ends_[x];
-        body(row + x * channels_, rows, Links{column, end});
-        column = end;
-      }
+    for_each_row(some, [&](i64 row, Links rows) {
+      for_each_column([&](i64 at, Links columns) { body(row + at, rows, columns); });
+    });
+  }
+
+  // For any window, in either direction.
+  void by_links(const DepthwiseRow<T> row) const {
+    for_each_column([&](i64 at, Links columns) {
+      for_each_strip<T>(channels_, [&](i64 c, auto vectors, auto count) {
+        constexpr int N = decltype(vectors)::value;
+        Vec<T> sums[N];
+        PO_EACH(v) sums[v] = row.bias ? load_strip<N>(row.bias + c, v, count) : Vec<T>{};
+        prefetch_strip<N>(row.y + at + c + kAhead);
+        for_each_link(row.rows, columns, [&](i64 from, i64 tap) {
+          PO_EACH(v)
+          sums[v] +=
+              load_strip<N>(row.x + from + c, v, count) * load_strip<N>(row.w + tap + c, v, count);
+        });
+        prefetch_source<N>(row.x + c, row.rows, columns);
+        PO_EACH(v) store_strip<N>(row.y + at + c, v, activate<T>(sums[v], row.activation), count);
+      });
     });
   }
 
@@ -194,7 +206,10 @@ Algorithm<T> depthwise() {
           [](const Problem& p, const T* dy, const T* w, const T* bias, T* dx) {
             Rows<T>(p, true).correlate(dy, w, bias, Activation::kNone, dx);
           },
-          [](const Problem& p, auto... arrays) { Rows<T>(p, false).differentiate(arrays...); }};
+          [](const Problem& p, auto... arrays) { Rows<T>(p, false).differentiate(arrays...); },
+          [](const Problem& p, const T* x, const T* w, const gemm::Epilogue<T>& epilogue) {
+            Rows<T>(p, false).correlate(x, w, nullptr, p.activation, epilogue.result, &epilogue);
+          }};
 }
 
 template Algorithm<float> depthwise();

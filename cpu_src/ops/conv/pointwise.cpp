@@ -129,6 +129,16 @@ void correlate(const Problem& problem, const T* source, const T* w, const T* bia
   layer(problem, direction, source, w, bias, target).run();
 }
 
+template <class T>
+void forward_and_finish(const Problem& problem, const T* x, const T* w,
+                        const gemm::Epilogue<T>& epilogue) {
+  Gemm<T> product = layer<T>(problem, Direction::kForward, x, w, nullptr, epilogue.result);
+  // With groups, a product has only a part of each row.
+  if (problem.groups == 1) product.epilogue = &epilogue;
+  product.run();
+  if (problem.groups > 1) epilogue.finish_rows(epilogue.result, product.rows);
+}
+
 }  // namespace
 
 template <class T>
@@ -136,7 +146,8 @@ Algorithm<T> pointwise() {
   return {cycles<T>, correlate<T, Direction::kForward>, correlate<T, Direction::kInput>,
           [](const Problem& problem, const T* x, const T* dy, T* dw) {
             gradient(problem, x, dy, dw).run();
-          }};
+          },
+          forward_and_finish<T>};
 }
 
 template Algorithm<float> pointwise();

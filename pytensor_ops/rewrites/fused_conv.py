@@ -1,0 +1,48 @@
+"""Gives a convolution the residual sum and the activation after it, for the "NATIVE" mode."""
+
+from collections.abc import Sequence
+
+import pytensor.scalar as ps
+from pytensor.compile import optdb
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
+from pytensor.tensor.elemwise import Elemwise
+
+from pytensor_ops.ops.activations import Activation, Relu
+from pytensor_ops.ops.fused_conv import FusedConv
+from pytensor_ops.ops.gelu import Gelu
+from pytensor_ops.rewrites.conv import private_conv
+from pytensor_ops.rewrites.fused_products import _activation
+
+
+def _instead_of(node: Apply, op: FusedConv, inputs: list[Variable]) -> Sequence[Variable]:
+    return copy_stack_trace(node.outputs, Apply(op, inputs, [node.outputs[0].type()]).outputs)
+
+
+@node_rewriter([Elemwise])
+def po_fold_residual(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | None:
+    [total, *_] = node.outputs
+    if not isinstance(node.op.scalar_op, ps.Add) or len(node.inputs) != 2:
+        return None
+    if len({(v.dtype, v.type.broadcastable) for v in (*node.inputs, total)}) > 1:
+        return None
+    for y, added in (node.inputs, node.inputs[::-1]):
+        if (op := private_conv(fgraph, y)) and not isinstance(op, FusedConv):
+            return _instead_of(node, op.relative(FusedConv), [*y.owner.inputs, added])
+    return None
+
+
+@node_rewriter([Activation, Gelu, Relu])
+def po_fold_any_activation(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | None:
+    [total] = node.inputs
+    if not (op := private_conv(fgraph, total)) or getattr(op, "then", "none") != "none":
+        return None
+    props = _activation(node.op)
+    fused = op.relative(FusedConv, then=props.pop("activation"), **props)
+    return _instead_of(node, fused, total.owner.inputs)
+
+
+# After a bias and a ReLU alone, which every method takes itself, and after the norms' own fusion.
+_rewrites = in2out(po_fold_residual, po_fold_any_activation)
+optdb.register("po_finish_conv", _rewrites, "po_native", position=48.66)
