@@ -25,73 +25,67 @@ struct Axis {
   Padding padding;
   int taps, size;
   T last;                     // The last pixel, rounded down if T cannot hold it.
+  T low, high;                // A point beyond these reads what one on them does.
   T half, shift;              // A coordinate g lies at the pixel (g + 1) * half - shift.
-  T period;                   // Of the reflected image.
+  T period, frequency;        // Of the reflected image.
   Polynomials<T> weights[2];  // Those to apply, and their derivative.
 };
 
-// In these, V is the float type T or a vector of it, and `floor` rounds a V down.
+// In these, V is the float type T or a vector of it. Math has each device's `floor` and `clip` of a
+// V, which let NaN pass.
 template <class V>
 struct Place {
   V pixel, fraction;
   V direction;  // In which the place moves as the coordinate grows: 1, -1, or 0 if it is held.
 };
 
-// NaN passes.
-template <class T, class V>
-inline V clipped(V x, T low, T high) {
-  x = low > x ? V{} + low : x;
-  return high < x ? V{} + high : x;
-}
-
 // Mirrors x into the image, and multiplies `direction` by -1 for each bounce.
-template <class T, class V, class Floor>
-inline V reflected(const Axis<T>& axis, V x, V& direction, const Floor& floor) {
+template <class Math, class T, class V>
+inline V reflected(const Axis<T>& axis, V x, V& direction) {
   x += axis.shift;
   direction = x < 0 ? -direction : direction;
   x = x < 0 ? -x : x;
-  x -= floor(x / axis.period) * axis.period;
+  x -= Math::floor(x * axis.frequency) * axis.period;
   const V back = axis.period - x;
   direction = back < x ? -direction : direction;
   return (back < x ? back : x) - axis.shift;
 }
 
 // A coordinate that has no place gives NaN, and so taps outside the image whose weights are NaN.
-template <class T, class V, class Floor>
-inline Place<V> locate(const Axis<T>& axis, V coordinate, const Floor& floor) {
+template <class Math, class T, class V>
+inline Place<V> locate(const Axis<T>& axis, V coordinate) {
   constexpr T kFar = 1e18;  // Outside any image, and cannot overflow.
-  V x = (clipped(coordinate, -kFar, kFar) + 1) * axis.half - axis.shift, direction = V{} + T(1);
+  V x = (Math::clip(coordinate, -kFar, kFar) + 1) * axis.half - axis.shift, direction = V{} + T(1);
   if (axis.padding == Padding::kReflection) {
-    x = reflected(axis, x + 0 * coordinate, direction, floor);  // 0 * infinity is NaN.
+    x = reflected<Math>(axis, x + 0 * coordinate, direction);  // 0 * infinity is NaN.
   }
-  // As in PyTorch, cubic sampling pads each tap, and the others move the point into the image.
-  const T margin = axis.taps == kMostTaps || axis.padding == Padding::kZeros ? kMostTaps : 0;
-  const T low = -margin, high = margin ? 2 * axis.last + margin : axis.last;
-  direction = x > low ? direction : V{};
-  direction = x < high ? direction : V{};
-  x = clipped(x, low, high);
-  V pixel = floor(x);
+  direction = x > axis.low ? direction : V{};
+  direction = x < axis.high ? direction : V{};
+  x = Math::clip(x, axis.low, axis.high);
+  V pixel = Math::floor(x);
   const V fraction = x - pixel;
   if (axis.taps == 1) {  // A tie goes to the even pixel.
-    const V odd = pixel - 2 * floor(pixel / 2);
+    const V odd = pixel - 2 * Math::floor(pixel / 2);
     pixel += fraction > T(0.5) ? V{} + T(1) : fraction == T(0.5) ? odd : V{};
   }
   return {pixel, fraction, direction};
 }
 
 // The pixel that a tap reads. It counts as zero unless 0 <= pixel <= axis.last.
-template <class T, class V, class Floor>
-inline V tap_pixel(const Axis<T>& axis, const Place<V>& place, int tap, const Floor& floor) {
-  if (axis.taps < kMostTaps) return place.pixel + T(tap);
+template <class Math, class T, class V>
+inline V tap_pixel(const Axis<T>& axis, const Place<V>& place, int tap) {
+  if (axis.taps < kMostTaps) return tap ? place.pixel + 1 : place.pixel;
   V pixel = place.pixel + T(tap - 1), unused{};
-  if (axis.padding == Padding::kReflection) pixel = reflected(axis, pixel, unused, floor);
-  return axis.padding == Padding::kZeros ? pixel : clipped(pixel, T(0), axis.last);
+  if (axis.padding == Padding::kReflection) pixel = reflected<Math>(axis, pixel, unused);
+  return axis.padding == Padding::kZeros ? pixel : Math::clip(pixel, T(0), axis.last);
 }
 
 template <class T, class V>
-inline V tap_weight(const Polynomials<T>& weights, const Place<V>& place, int tap) {
+inline V tap_weight(const Polynomials<T>& weights, const Place<V>& place, int tap, int taps) {
   const T* const terms = weights.terms[tap];
-  const V t = place.fraction, weight = ((terms[3] * t + terms[2]) * t + terms[1]) * t + terms[0];
+  const V t = place.fraction;
+  const V weight = taps < kMostTaps ? terms[1] * t + terms[0]
+                                    : ((terms[3] * t + terms[2]) * t + terms[1]) * t + terms[0];
   if (weights.order == 0) return weight;
   return weight * (weights.order % 2 ? place.direction : place.direction * place.direction);
 }
@@ -154,15 +148,20 @@ struct Problem : Params {
 
  private:
   Axis<T> axis(int size, int order) const {
-    const double span = size - align_corners;
-    const T last = size - 1;
+    const double span = size - align_corners, period = 2 * std::max(span, 1.0);
+    // As in PyTorch, cubic sampling pads each tap, and the others move the point into the image.
+    const int margin = method == Method::kCubic || padding == Padding::kZeros ? kMostTaps : 0;
+    const T near = size - 1, last = i64(near) < size ? near : std::nextafter(near, T(0));
     return {padding,
             1 << int(method),
             size,
-            i64(last) < size ? last : std::nextafter(last, T(0)),
+            last,
+            T(-margin),
+            T(last + margin * (1 + (size >> 20))),  // Rounding must not lose the margin.
             T(span / 2),
             T(align_corners ? 0 : 0.5),
-            T(2 * std::max(span, 1.0)),
+            T(period),
+            T(1 / period),
             {derivative(order, span / 2), derivative(order + 1, span / 2)}};
   }
 

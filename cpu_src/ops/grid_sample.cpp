@@ -9,42 +9,53 @@
 namespace po::grid {
 namespace {
 
-// The division fixes the order of the grid gradient's sums, so it ignores the thread count.
+// This fixes the order of the grid gradient's sums, so it ignores the thread count.
 constexpr i64 kEnoughTasks = 8;
 // With fewer channels than this, vectors across them do not pay for a transposition.
-constexpr i64 kManyChannels = 6;
+template <class T>
+constexpr i64 kManyChannels = std::max(6, kLanes<T> * 3 / 4);
 // A group of an image's channels should stay in L2.
 constexpr i64 kGroupBytes = 256 << 10;
 
 template <class T>
 struct Plan {
   Plan(const Problem<T>& problem, Pass pass) {
-    const i64 channels = problem.channels, points = std::max<i64>(problem.points, 1);
-    const i64 reads = points << int(problem.method) * problem.rank;
-    const bool spreads = pass == Pass::kImageGrad;
-    transposes = !problem.channels_last && channels >= kManyChannels && reads >= problem.pixels;
+    const i64 channels = problem.channels, pixels = problem.pixels;
+    const i64 points = std::max<i64>(problem.points, 1),
+              reads = points << int(problem.method) * problem.rank;
+    const bool spreads = pass == Pass::kImageGrad, planar = !problem.channels_last;
+    transposes = planar && channels >= kManyChannels<T> && reads >= pixels;
     across_channels =
-        transposes || (problem.channels_last && channels >= (spreads ? kManyChannels : 2));
+        planar ? transposes : channels > kFewChannels || pixels * channels > kMostPositions;
+    separates = !planar && !across_channels && channels > 1;
+    threads = threads_for(problem.batch *
+                          (reads * (1 + channels / 2.0) + spreads * pixels / 4.0 * channels));
 
-    const i64 wanted = ceil_div(kEnoughTasks, problem.batch);
+    // Each further task of the image's gradient places all the points again.
+    const i64 wanted = ceil_div(spreads ? threads : kEnoughTasks, problem.batch);
     // Tasks that write the same pixels must not share a cache line.
-    const i64 unit = across_channels || problem.channels_last ? kCacheLine / sizeof(T) : 1;
-    const i64 units = ceil_div(channels, unit);
+    const i64 unit = planar && !transposes ? 1 : kCacheLine / sizeof(T),
+              units = ceil_div(channels, unit);
     i64 most = spreads || transposes ? ceil_div(units, wanted) : units;
-    if (!problem.channels_last && channels >= kManyChannels) {
-      most =
-          std::min<i64>(most, kGroupBytes / sizeof(T) / unit / std::min(problem.pixels, reads * 4));
+    if (planar && channels >= kManyChannels<T>) {
+      most = std::min<i64>(most, kGroupBytes / sizeof(T) / unit / std::min(pixels, 4 * reads));
     }
     group = even_piece(units, most) * unit, groups = ceil_div(channels, group);
 
     // Each part transposes the image again, so it should read several times that much.
-    const i64 most_parts = spreads ? 1 : transposes ? reads / (4 * problem.pixels) : wanted;
+    const i64 most_parts = spreads ? 1 : transposes ? reads / (4 * pixels) : wanted;
     const i64 count = std::max<i64>(std::min(ceil_div(wanted, groups), most_parts), 1);
     part = round_up(ceil_div(points, count), kBlock), parts = ceil_div(points, part);
+    prefetches = problem.batch > 1 && groups == 1 && 2 * reads >= pixels &&
+                 pixels * channels * i64{sizeof(T)} <= 2 * kGroupBytes;
   }
 
   bool across_channels;
-  bool transposes;  // Whether a task works on copies whose channels are last.
+  bool
+      transposes;  // Whether a task works on copies of the image and the blocks with channels last.
+  bool separates;  // Whether it works on copies of the blocks with channels first.
+  bool prefetches;  // Whether it fetches the next sample's image meanwhile.
+  int threads;
   i64 group, groups, part, parts;
 };
 
@@ -56,52 +67,55 @@ class Worker {
       : problem_(problem),
         plan_(plan),
         grid_(grid),
-        taps_(problem, pass == Pass::kGridGrad),
+        taps_(problem, plan.separates ? problem.channels : 1, pass == Pass::kGridGrad),
         image_(plan.transposes ? plan.group * problem.pixels : 0),
-        block_(plan.transposes ? plan.group * kBlock : 0) {}
+        block_(plan.transposes || plan.separates ? plan.group * kBlock : 0) {}
 
   void sample(i64 n, Range channels, Range points, const T* x, T* y) {
     const i64 width = channels.size();
-    const View<const T> image =
-        readable(view(x, n, channels, problem_.pixels, 0), image_, width, problem_.pixels);
+    const View<const T> image = read_image(x, n, channels);
     for_each_block(n, points, [&](i64 p) {
       const View<T> result = view(y, n, channels, problem_.points, p);
-      if (!plan_.across_channels) return sample_across_points(taps_, image, result, width);
-      sample_across_channels(taps_, image, writable(result, block_), width);
-      write_back(result, block_, width, taps_.count());
+      const View<T> block = plan_.transposes || plan_.separates ? block_copy<T>() : result;
+      plan_.across_channels
+          ? sample_across_channels(taps_, image, block, width)
+          : sample_across_points(taps_, image, block, width, lookahead(image.data, p, kLanes<T>));
+      if (plan_.separates) join(result.data, block.data, width, taps_.count());
+      if (plan_.transposes)
+        transpose(result.data, result.channel, block.data, block.position, taps_.count(), width);
     });
   }
 
   void spread(i64 n, Range channels, Range points, const T* dy, T* dx) {
     const i64 width = channels.size();
-    const View<T> result = view(dx, n, channels, problem_.pixels, 0),
-                  image = writable(result, image_);
+    const View<T> result = view(dx, n, channels, problem_.pixels, 0);
+    const View<T> image = plan_.transposes ? View<T>{image_.get(), plan_.group, 1} : result;
     clear(image, width);
     for_each_block(n, points, [&](i64 p) {
-      const View<const T> upstream =
-          readable(view(dy, n, channels, problem_.points, p), block_, width, taps_.count());
-      plan_.across_channels ? spread_across_channels(taps_, image, upstream, width)
-                            : spread_one_by_one(taps_, image, upstream, width);
+      const View<const T> upstream = read_block(dy, n, channels, p);
+      if (plan_.across_channels) return spread_across_channels(taps_, image, upstream, width);
+      taps_.are_paired() ? spread_across_points<2>(taps_, image, upstream, width, problem_.pixels,
+                                                   lookahead(image.data, p, 2 * kTurns))
+                         : spread_across_points<1>(taps_, image, upstream, width, problem_.pixels,
+                                                   lookahead(image.data, p, kTurns));
     });
-    write_back(result, image_, width, problem_.pixels);
+    if (plan_.transposes)
+      transpose(result.data, result.channel, image.data, image.position, problem_.pixels, width);
   }
 
   // Writes these channels' share of the grid's gradient.
-  template <int kRank>
-  void slopes(i64 n, Range channels, Range points, const T* x, const T* dy, T* __restrict share) {
-    const i64 width = channels.size();
-    const View<const T> image =
-        readable(view(x, n, channels, problem_.pixels, 0), image_, width, problem_.pixels);
+  void slopes(i64 n, Range channels, Range points, const T* x, const T* dy, T* share) {
+    constexpr decltype(&slopes_across_points<1, T>) kForms[][kMostRank] = {
+        {slopes_across_points<1>, slopes_across_points<2>, slopes_across_points<3>},
+        {slopes_across_channels<1>, slopes_across_channels<2>, slopes_across_channels<3>}};
+    const int rank = problem_.rank;
+    const View<const T> image = read_image(x, n, channels);
     for_each_block(n, points, [&](i64 p) {
-      const View<const T> upstream =
-          readable(view(dy, n, channels, problem_.points, p), block_, width, taps_.count());
-      alignas(kCacheLine) T by_axis[kRank * kBlock];
-      plan_.across_channels ? slopes_across_channels<kRank>(taps_, image, upstream, width, by_axis)
-                            : slopes_across_points<kRank>(taps_, image, upstream, width, by_axis);
-      T* const to = share + (n * problem_.points + p) * kRank;
-      for (int i = 0, count = taps_.count(); i < count; ++i) {
-        PO_UNROLL for (int d = 0; d < kRank; ++d) to[i * kRank + d] = by_axis[d * kBlock + i];
-      }
+      alignas(kCacheLine) T by_axis[kMostRank * kBlock];
+      kForms[plan_.across_channels][rank - 1](taps_, image, read_block(dy, n, channels, p),
+                                              channels.size(), by_axis,
+                                              lookahead(image.data, p, kLanes<T>));
+      join(share + (n * problem_.points + p) * rank, by_axis, rank, taps_.count());
     });
   }
 
@@ -116,6 +130,15 @@ class Worker {
     }
   }
 
+  // For the block at point p, which advances once for each `each` taps of a channel.
+  Lookahead lookahead(const T* image, i64 p, int each) const {
+    const double bytes = plan_.prefetches * sizeof(T) * problem_.pixels,
+                 sample = bytes * problem_.channels;
+    return {reinterpret_cast<std::uintptr_t>(image) +
+                std::uintptr_t(sample + sample * p / problem_.points),
+            std::uintptr_t(bytes * each / (problem_.points * taps_.corners()))};
+  }
+
   // Of an array with `size` positions in each sample, from position `first` on.
   template <class U>
   View<U> view(U* array, i64 n, Range channels, i64 size, i64 first) const {
@@ -125,17 +148,25 @@ class Worker {
             position, channel};
   }
 
-  // These three go through `copy` if the plan transposes.
-  View<const T> readable(View<const T> from, const Buffer<T>& copy, i64 width, i64 size) const {
+  template <class U>
+  View<U> block_copy() const {
+    return plan_.transposes ? View<U>{block_.get(), plan_.group, 1}
+                            : View<U>{block_.get(), 1, kBlock};
+  }
+
+  View<const T> read_image(const T* x, i64 n, Range channels) const {
+    const View<const T> from = view(x, n, channels, problem_.pixels, 0);
     if (!plan_.transposes) return from;
-    transpose(copy.get(), plan_.group, from.data, from.channel, width, size);
-    return {copy.get(), plan_.group, 1};
+    transpose(image_.get(), plan_.group, from.data, from.channel, channels.size(), problem_.pixels);
+    return {image_.get(), plan_.group, 1};
   }
-  View<T> writable(View<T> to, const Buffer<T>& copy) const {
-    return plan_.transposes ? View<T>{copy.get(), plan_.group, 1} : to;
-  }
-  void write_back(View<T> to, const Buffer<T>& copy, i64 width, i64 size) const {
-    if (plan_.transposes) transpose(to.data, to.channel, copy.get(), plan_.group, size, width);
+
+  View<const T> read_block(const T* dy, i64 n, Range channels, i64 first) const {
+    const View<const T> from = view(dy, n, channels, problem_.points, first);
+    if (plan_.separates) separate(block_.get(), from.data, channels.size(), taps_.count());
+    if (plan_.transposes)
+      transpose(block_.get(), plan_.group, from.data, from.channel, channels.size(), taps_.count());
+    return plan_.transposes || plan_.separates ? block_copy<const T>() : from;
   }
 
   void clear(View<T> image, i64 width) const {
@@ -162,12 +193,8 @@ template <class T, class Body>
 void for_each_task(const po_call& call, const Problem<T>& problem, const Plan<T>& plan, Pass pass,
                    const Body& body) {
   const Contiguous<T> grid(call, 1);
-  const double reads = problem.points << int(problem.method) * problem.rank;
-  const double cleared = pass == Pass::kImageGrad ? problem.pixels * problem.channels : 0;
-  const int threads =
-      threads_for(problem.batch * (reads * (2 + problem.channels / 4.0) + cleared / 4));
-  PerThread<Worker<T>> workers(threads);
-  parallel_for(problem.batch * plan.groups * plan.parts, threads, [&](i64 task, int thread) {
+  PerThread<Worker<T>> workers(plan.threads);
+  parallel_for(problem.batch * plan.groups * plan.parts, plan.threads, [&](i64 task, int thread) {
     const i64 part = task % plan.parts, group = task / plan.parts % plan.groups;
     body(workers.get(thread, problem, plan, grid.get(), pass), task / plan.parts / plan.groups,
          piece(group, plan.group, problem.channels), piece(part, plan.part, problem.points), group);
@@ -204,13 +231,10 @@ void run_grid_gradient(const po_call& call) {
     const i64 others = plan.groups - 1;
     const Buffer<T> buffer(checked_product(others, size));
     T* const shares = buffer.get();
-    const auto slopes = problem.rank == 1   ? &Worker<T>::template slopes<1>
-                        : problem.rank == 2 ? &Worker<T>::template slopes<2>
-                                            : &Worker<T>::template slopes<3>;
     for_each_task(call, problem, plan, Pass::kGridGrad,
                   [&](Worker<T>& worker, i64 n, Range channels, Range points, i64 group) {
-                    (worker.*slopes)(n, channels, points, x.get(), dy.get(),
-                                     group ? shares + (group - 1) * size : result);
+                    worker.slopes(n, channels, points, x.get(), dy.get(),
+                                  group ? shares + (group - 1) * size : result);
                   });
     map_vectors<T>(others ? size : 0, others / 2.0, [=](i64 i, auto count) {
       Vec<T> sum = load(result + i, count);

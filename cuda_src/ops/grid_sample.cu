@@ -9,6 +9,12 @@
 namespace po::cuda {
 
 template <class T>
+struct Math {
+  static PO_DEVICE T floor(T x) { return ::floor(x); }
+  static PO_DEVICE T clip(T x, T low, T high) { return lesser(greater(x, low), high); }
+};
+
+template <class T>
 struct Tap {
   int pixel;  // -1 outside the image.
   T weight, slope;
@@ -22,16 +28,16 @@ struct Point {
     for (int d = 0; d < grid::kMostRank; ++d) {
       places[d] = {};
       if (d >= problem.rank) continue;
-      places[d] = grid::locate(problem.axes[d], problem.grid[index * problem.rank + d], Floor{});
+      places[d] = grid::locate<Math<T>>(problem.axes[d], problem.grid[index * problem.rank + d]);
     }
   }
 
   PO_DEVICE Tap<T> tap(int d, int k) const {
     const grid::Axis<T>& axis = problem.axes[d];
-    const T pixel = grid::tap_pixel(axis, places[d], k, Floor{});
+    const T pixel = grid::tap_pixel<Math<T>>(axis, places[d], k);
     return {pixel >= 0 && pixel <= axis.last ? int(pixel) : -1,
-            grid::tap_weight(axis.weights[0], places[d], k),
-            grid::tap_weight(axis.weights[1], places[d], k)};
+            grid::tap_weight(axis.weights[0], places[d], k, axis.taps),
+            grid::tap_weight(axis.weights[1], places[d], k, axis.taps)};
   }
 
   // Calls body(pixel, the taps on the three axes) for each corner inside the image.
@@ -58,10 +64,6 @@ struct Point {
   PO_DEVICE T blank() const {
     return 0 * (places[0].fraction + places[1].fraction + places[2].fraction);
   }
-
-  struct Floor {
-    PO_DEVICE T operator()(T x) const { return floor(x); }
-  };
 
   const GridProblem<T>& problem;
   grid::Place<T> places[grid::kMostRank];

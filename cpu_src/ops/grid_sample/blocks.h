@@ -13,6 +13,16 @@ struct View {
   i64 position, channel;  // Strides.
 };
 
+// The next sample's image, which is fetched a little with each vector of taps. The processor cannot
+// guess it from reads that follow a grid.
+struct Lookahead {
+  PO_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address += step), 0, 2);
+  }
+
+  std::uintptr_t address, step;
+};
+
 // A negative index gives 0, and reads nothing.
 template <class T>
 PO_INLINE Vec<T> gather(const T* plane, Vec<Int<T>> index) {
@@ -47,14 +57,16 @@ PO_INLINE void sum_each(Vec<T>* rows) {
 }
 
 template <class T>
-void sample_across_points(const Taps<T>& taps, View<const T> x, View<T> y, i64 channels) {
+void sample_across_points(const Taps<T>& taps, View<const T> x, View<T> y, i64 channels,
+                          Lookahead next) {
   const Int<T>* const pixels = taps.pixels();
   const T* const weights = taps.weights();
   const int end = taps.corners() * kBlock;
   for (i64 c = 0; c < channels; ++c) {
-    for_each_vector<T>(taps.count(), [=](i64 p, auto count) {
+    for_each_vector<T>(taps.count(), [&](i64 p, auto count) {
       Vec<T> sum{};
       for (i64 at = p; at < end; at += kBlock) {
+        next.advance();
         sum += load(weights + at) * gather(x.data + c * x.channel, load(pixels + at));
       }
       store(y.data + c * y.channel + p, sum, count);
@@ -69,10 +81,10 @@ void sample_across_channels(const Taps<T>& taps, View<const T> x, View<T> y, i64
   const int points = taps.count(), end = taps.corners() * kBlock;
   for_each_strip<T>(channels, [=](i64 c, auto vectors, auto count) {
     constexpr int N = vectors;
-    for (int p = 0; p < points; ++p) {
+    for (i64 p = 0; p < points; ++p) {
       Vec<T> sums[N];
       PO_EACH(v) sums[v] = splat(weights[p] * 0);  // NaN for a point that has no place.
-      for (int at = p; at < end; at += kBlock) {
+      for (i64 at = p; at < end; at += kBlock) {
         if (pixels[at] < 0) continue;
         const T* const pixel = x.data + pixels[at] * x.position + c;
         PO_EACH(v) sums[v] += weights[at] * load_strip<N>(pixel, v, count);
@@ -82,26 +94,65 @@ void sample_across_channels(const Taps<T>& taps, View<const T> x, View<T> y, i64
   });
 }
 
-// Adds to the image's gradient, N channels at a time, with any strides. Points may share a pixel,
-// so they cannot be a vector's lanes.
-template <class T, int N = 4>
-void spread_one_by_one(const Taps<T>& taps, View<T> dx, View<const T> dy, i64 channels) {
-  const Int<T>* const pixels = taps.pixels();
-  const T* const weights = taps.weights();
-  const int points = taps.count(), end = taps.corners() * kBlock;
-  for (; channels >= N; channels -= N, dx.data += N * dx.channel, dy.data += N * dy.channel) {
-    for (int p = 0; p < points; ++p) {
-      T upstream[N];
-      PO_EACH(c) upstream[c] = dy.data[p * dy.position + c * dy.channel];
-      for (int at = p; at < end; at += kBlock) {
-        if (pixels[at] < 0) continue;
-        T* const pixel = dx.data + pixels[at] * dx.position;
-        const T weight = weights[at];
-        PO_EACH(c) pixel[c * dx.channel] += weight * upstream[c];
+// A read that overlaps a recent write has to wait. So the image's gradient takes a block's points
+// in steps of kApart.
+inline constexpr int kApart = 16, kTurns = kBlock / kApart;
+
+// Adds to the image's gradient, N corners at a time. Points may share a pixel, so only the products
+// are vectors, and each point's are then added by themselves.
+template <int N, class T>
+void spread_across_points(const Taps<T>& taps, View<T> dx, View<const T> dy, i64 channels, i64 size,
+                          Lookahead next) {
+  using V = Vec<T>;
+  using I = Vec<Int<T>>;
+  using Sum = typename VectorOf<T, N>::unaligned;
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
+  const i64 points = taps.count(), end = taps.corners() * kBlock;
+  const I last = splat<Int<T>>(size - N);
+  alignas(kCacheLine) Int<T> targets[kBlock];
+  alignas(kCacheLine) T products[N][kBlock];
+  for (i64 c = 0; c < channels; ++c) {
+    for (i64 row = 0; row < end; row += N * kBlock) {
+      const Int<T>* const pixels = taps.pixels() + row;
+      const T* const weights = taps.weights() + row;
+      for_each_vector<T>(points, [&](i64 p, auto count) {
+        const V upstream = load(dy.data + c * dy.channel + p, count);
+        const I left = load(pixels + p);
+        const V own = left < 0 ? V{} : load(weights + p) * upstream;
+        // A point outside adds 0 to a pixel of its own, so that these sums do not form a chain.
+        I spare = (lane_numbers<Int<T>>() + Int<T>(p)) * N;
+        spare = (spare < last ? spare : last) * Int<T>(dx.position);
+        if constexpr (N == 1) {
+          store(targets + p, left < 0 ? spare : left), store(products[0] + p, own);
+        } else {
+          // At an edge, the pair moves inwards by a pixel.
+          const I right = load(pixels + kBlock + p);
+          const V other = right < 0 ? V{} : load(weights + kBlock + p) * upstream;
+          store(targets + p,
+                left < 0 ? (right < 0 ? spare : right) : (right < 0 ? left - 1 : left));
+          const V first = left < 0 ? other : right < 0 ? V{} : own;
+          const V second = left < 0 ? V{} : right < 0 ? own : other;
+          store(products[0] + p, interleave<T, 1, 0>(first, second, lanes));
+          store(products[1] + p, interleave<T, 1, 1>(first, second, lanes));
+        }
+      });
+      T* const plane = dx.data + c * dx.channel;
+      const auto add = [&](i64 p, int odd) {
+        *reinterpret_cast<Sum*>(plane + targets[p]) +=
+            *reinterpret_cast<const Sum*>(products[odd] + p - odd);
+      };
+      if (points == kBlock) {
+        for (i64 i = 0; i < kApart; i += N) {
+          PO_EACH(odd) {
+            next.advance();
+            PO_UNROLL for (int p = 0; p < kBlock; p += kApart) add(i + odd + p, odd);
+          }
+        }
+      } else {
+        for (i64 p = 0; p < points; ++p) add(p, p % N);
       }
     }
   }
-  if constexpr (N > 1) spread_one_by_one<T, N - 1>(taps, dx, dy, channels);
 }
 
 template <class T>
@@ -111,10 +162,12 @@ void spread_across_channels(const Taps<T>& taps, View<T> dx, View<const T> dy, i
   const int points = taps.count(), end = taps.corners() * kBlock;
   for_each_strip<T>(channels, [=](i64 c, auto vectors, auto count) {
     constexpr int N = vectors;
-    for (int p = 0; p < points; ++p) {
+    for (i64 i = 0; i < kBlock; ++i) {
+      const i64 p = i % kTurns * kApart + i / kTurns;
+      if (p >= points) continue;
       Vec<T> upstream[N];
       PO_EACH(v) upstream[v] = load_strip<N>(dy.data + p * dy.position + c, v, count);
-      for (int at = p; at < end; at += kBlock) {
+      for (i64 at = p; at < end; at += kBlock) {
         if (pixels[at] < 0) continue;
         T* const pixel = dx.data + pixels[at] * dx.position + c;
         const T weight = weights[at];
@@ -129,15 +182,16 @@ void spread_across_channels(const Taps<T>& taps, View<T> dx, View<const T> dy, i
 // These two write the grid's gradient as [axis][kBlock].
 template <int kRank, class T>
 void slopes_across_points(const Taps<T>& taps, View<const T> x, View<const T> dy, i64 channels,
-                          T* slopes) {
+                          T* slopes, Lookahead next) {
   const Int<T>* const pixels = taps.pixels();
   const T* const weights = taps.weights();
   const int end = taps.corners() * kBlock;
-  for_each_vector<T>(taps.count(), [=](i64 p, auto count) {
+  for_each_vector<T>(taps.count(), [&](i64 p, auto count) {
     Vec<T> sums[kRank] = {};
     for (i64 at = p; at < end; at += kBlock) {
       Vec<T> product{};
       for (i64 c = 0; c < channels; ++c) {
+        next.advance();
         product += load(dy.data + c * dy.channel + p, count) *
                    gather(x.data + c * x.channel, load(pixels + at));
       }
@@ -151,35 +205,39 @@ void slopes_across_points(const Taps<T>& taps, View<const T> x, View<const T> dy
 
 template <int kRank, class T>
 void slopes_across_channels(const Taps<T>& taps, View<const T> x, View<const T> dy, i64 channels,
-                            T* slopes) {
+                            T* slopes, Lookahead) {
   const Int<T>* const pixels = taps.pixels();
   const T* const weights = taps.weights();
   const int end = taps.corners() * kBlock;
-  for (int first = 0; first < taps.count(); first += kLanes<T>) {
-    Vec<T> totals[kRank][kLanes<T>];
-    const int points = std::min(kLanes<T>, taps.count() - first);
-    for (int i = 0; i < kLanes<T>; ++i) {
-      const int p = first + i;
-      Vec<T> sums[kRank];
-      // NaN for a point that has no place.
-      PO_UNROLL for (int d = 0; d < kRank; ++d) sums[d] = splat(weights[p] * 0);
-      for (int at = p; i < points && at < end; at += kBlock) {
-        if (pixels[at] < 0) continue;
-        const T *const pixel = x.data + pixels[at] * x.position, *const own =
-                                                                     dy.data + p * dy.position;
-        Vec<T> product{};
-        for_each_vector<T>(channels, [&](i64 c, auto count) {
-          product += load(own + c, count) * load(pixel + c, count);
-        });
-        PO_UNROLL for (int d = 0; d < kRank; ++d) sums[d] += weights[d * end + at] * product;
-      }
-      PO_UNROLL for (int d = 0; d < kRank; ++d) totals[d][i] = sums[d];
-    }
-    for (int d = 0; d < kRank; ++d) {
-      sum_each<T>(totals[d]);
-      store(slopes + d * kBlock + first, totals[d][0]);
-    }
+  const int points = taps.count();
+  // NaN for a point that has no place.
+  for (i64 p = 0; p < points; p += kLanes<T>) {
+    PO_UNROLL for (int d = 0; d < kRank; ++d) store(slopes + d * kBlock + p, load(weights + p) * 0);
   }
+  for_each_strip<T>(channels, [=](i64 c, auto vectors, auto count) {
+    constexpr int N = vectors;
+    for (int first = 0; first < points; first += kLanes<T>) {
+      Vec<T> totals[kRank][kLanes<T>];
+      for (int i = 0; i < kLanes<T>; ++i) {
+        const i64 p = std::min(first + i, points - 1);
+        Vec<T> upstream[N], sums[kRank] = {};
+        PO_EACH(v) upstream[v] = load_strip<N>(dy.data + p * dy.position + c, v, count);
+        for (i64 at = p; at < end; at += kBlock) {
+          if (pixels[at] < 0) continue;
+          const T* const pixel = x.data + pixels[at] * x.position + c;
+          Vec<T> product = upstream[0] * load_strip<N>(pixel, 0, count);
+          PO_UNROLL for (int v = 1; v < N; ++v) product +=
+              upstream[v] * load_strip<N>(pixel, v, count);
+          PO_UNROLL for (int d = 0; d < kRank; ++d) sums[d] += weights[d * end + at] * product;
+        }
+        PO_UNROLL for (int d = 0; d < kRank; ++d) totals[d][i] = sums[d];
+      }
+      for (int d = 0; d < kRank; ++d) {
+        sum_each<T>(totals[d]);
+        store(slopes + d * kBlock + first, load(slopes + d * kBlock + first) + totals[d][0]);
+      }
+    }
+  });
 }
 
 }  // namespace po::grid
