@@ -8,6 +8,8 @@
 // through the same step with It = 0. With s for that step's t, each one adds
 //
 //   dIt -= s,   dIx -= t * p + s * u,   dIy -= t * q + s * v.
+//
+// The starting flow's gradient is the average of what is left after the first step.
 #pragma once
 
 #include "common_src/base.h"
@@ -84,25 +86,45 @@ struct Reversal {
 }  // namespace po::flow
 
 #ifndef __CUDACC_RTC__
+#include <array>
+
 #include "common_src/operation.h"
 
 namespace po::flow {
 
 struct Params {
   explicit Params(const Options& options)
-      : alpha(options.real("alpha")), iterations(options.integer("iterations")) {}
+      : alpha(options.real("alpha")),
+        iterations(options.integer("iterations")),
+        has_initial(options.flag("has_initial")) {}
 
   double alpha;
   i64 iterations;
+  bool has_initial;
 };
 
-// Inputs: the frames, and for the gradient those of u and v. Every output is like a frame.
+// The inputs that have a gradient.
+enum Input { kFrame0, kFrame1, kInitialU, kInitialV, kInputs };
+
+// Each input's gradient, from output(index) for those that the call wants, and otherwise null.
+template <class T, class Output>
+std::array<T*, kInputs> wanted_gradients(const po_call& call, const Output& output) {
+  const OptionValues wanted = Options(call).values("wanted");
+  std::array<T*, kInputs> gradients{};
+  for (int i = 0; i < wanted.size(); ++i) gradients.at(wanted.integer(i)) = output(i);
+  return gradients;
+}
+
+// Inputs: the frames, any starting u and v, and for the gradient those of the final u and v. Every
+// output is like a frame.
 inline void infer(const po_call& call) {
   const po_tensor& frame = call.inputs[0];
   require_type(frame, "frame0", frame.dtype, std::max<i64>(frame.ndim, 2));
+  constexpr const char* kNames[] = {"frame0", "frame1", "initial u", "initial v"};
+  const int named = Params(call).has_initial ? kInputs : kInitialU;
   Shape shape = frame;
   for (int i = 1; i < call.n_inputs; ++i) {
-    shape = require_like(call.inputs[i], i == 1 ? "frame1" : kUpstream, frame.dtype, shape);
+    shape = require_like(call.inputs[i], i < named ? kNames[i] : kUpstream, frame.dtype, shape);
   }
   for (int i = 0; i < call.n_outputs; ++i) set_output(call, i, frame.dtype, shape);
 }

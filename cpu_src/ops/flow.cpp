@@ -20,6 +20,8 @@ constexpr double kTileBytes = 640 << 10;
 
 template <class T>
 struct Pair {
+  operator Pair<const T>() const { return {u, v}; }
+
   T *u, *v;
 };
 
@@ -137,13 +139,16 @@ class Solver {
         tile_size_(choose(whole_, planes)),
         brightness_(4 * size_),
         tiles_(threads_) {
+    if (Params(call).has_initial) {
+      for (int i = 0; i < 2; ++i) initial_[i] = Contiguous<T>(call, kInitialU + i);
+    }
     measure_brightness(call);
   }
 
   void solve(Pair<T> result) {
     const Buffer<T> spare(rounds() > 1 ? 2 * size_ : 0);
-    Pair<T> from{};
-    // At least one round, which writes the zeros of no iterations.
+    Pair<const T> from = initial();
+    // At least one round, which with no iterations copies the starting flow.
     for (i64 round = 0, count = std::max<i64>(rounds(), 1); round < count; ++round) {
       const Pair<T> to = (count - round) % 2 ? result : pair_at(spare, 0);
       advance(from, to, steps_in(round));
@@ -151,37 +156,18 @@ class Solver {
     }
   }
 
-  // `d_frame1` may be null. The flow itself is then not needed, as it is linear in frame0.
-  void differentiate(Pair<const T> upstream, T* d_frame0, T* d_frame1) {
-    const Buffer<T> adjoints(4 * size_), slopes(d_frame1 ? 2 * size_ : 0);
-    T* const sums[] = {d_frame0, slopes.get(), slopes.get() + (d_frame1 ? size_ : 0)};
-    const auto retreat_from = [&](i64 round, Pair<T> flow) {
-      const Pair<T> to = pair_at(adjoints, round % 2);
-      retreat(round, flow, upstream, to, sums, d_frame1 != nullptr);
-      upstream = {to.u, to.v};
-    };
-    if (rounds() == 0) {
-      std::fill_n(d_frame0, size_, 0);
-      if (d_frame1) std::fill_n(d_frame1, size_, 0);
-      return;
-    }
-    if (!d_frame1) {
-      for (i64 round = rounds() - 1; round >= 0; --round) retreat_from(round, {});
-      return;
-    }
-    const Reversal reversal(rounds());
-    // The first flow is zero, and needs no memory.
-    const Buffer<T> flows(checked_product(reversal.slots() - 1, 2 * size_));
-    const auto flow = [&](i64 slot) { return slot ? pair_at(flows, slot - 1) : Pair<T>{}; };
-    reversal.run([&](i64 from, i64 to) { advance(flow(from), flow(to), kDepth); },
-                 [&](i64 round, i64 slot) { retreat_from(round, flow(slot)); });
-    const i64 height = whole_[2], width = whole_[3];
-    for_each_row([&](i64 row, i64 y) {
-      for (i64 x = 0; x < width; ++x) {
-        d_frame1[row + x] = -d_frame0[row + x] - slope_adjoint(sums[1] + row, 1, x, width) -
-                            slope_adjoint(sums[2] + row - y * width + x, width, y, height);
-      }
-    });
+  void differentiate(Pair<const T> upstream, const std::array<T*, kInputs>& wanted) {
+    const Buffer<T> adjoints(4 * size_), unwanted(wanted[kFrame0] ? 0 : size_);
+    run_backwards(upstream, adjoints, wanted[kFrame0] ? wanted[kFrame0] : unwanted.get(),
+                  wanted[kFrame1]);
+    if (!wanted[kInitialU] && !wanted[kInitialV]) return;
+    // On a flat image a step only averages.
+    std::fill_n(brightness_.get(), 4 * size_, 0);
+    const Pair<T> spare = pair_at(adjoints, 1);
+    advance(upstream,
+            {wanted[kInitialU] ? wanted[kInitialU] : spare.u,
+             wanted[kInitialV] ? wanted[kInitialV] : spare.v},
+            iterations_ > 0);
   }
 
  private:
@@ -202,10 +188,48 @@ class Solver {
     return {1, 1, own(whole[2], pixels / std::min(width + 2 * kDepth, whole[3])), width};
   }
 
+  // Null if it is zero.
+  Pair<const T> initial() const { return {initial_[0].get(), initial_[1].get()}; }
   i64 rounds() const { return ceil_div(iterations_, kDepth); }
   i64 steps_in(i64 round) const { return piece(round, kDepth, iterations_).size(); }
   Pair<T> pair_at(const Buffer<T>& buffer, i64 index) const {
     return {buffer.get() + 2 * index * size_, buffer.get() + (2 * index + 1) * size_};
+  }
+
+  // Takes `upstream` back to the starting flow, and gives the frames their gradients.
+  // `d_frame1` may be null. The flow itself is then not needed, as it is linear in frame0.
+  void run_backwards(Pair<const T>& upstream, const Buffer<T>& adjoints, T* d_frame0, T* d_frame1) {
+    const Buffer<T> slopes(d_frame1 ? 2 * size_ : 0);
+    T* const sums[] = {d_frame0, slopes.get(), slopes.get() + (d_frame1 ? size_ : 0)};
+    const auto retreat_from = [&](i64 round, Pair<const T> flow) {
+      const Pair<T> to = pair_at(adjoints, round % 2);
+      retreat(round, flow, upstream, to, sums, d_frame1 != nullptr);
+      upstream = to;
+    };
+    if (rounds() == 0) {
+      std::fill_n(d_frame0, size_, 0);
+      if (d_frame1) std::fill_n(d_frame1, size_, 0);
+      return;
+    }
+    if (!d_frame1) {
+      for (i64 round = rounds() - 1; round >= 0; --round) retreat_from(round, {});
+      return;
+    }
+    const Reversal reversal(rounds());
+    // The starting flow needs no memory.
+    const Buffer<T> flows(checked_product(reversal.slots() - 1, 2 * size_));
+    const auto flow = [&](i64 slot) -> Pair<const T> {
+      return slot ? pair_at(flows, slot - 1) : initial();
+    };
+    reversal.run([&](i64 from, i64 to) { advance(flow(from), pair_at(flows, to - 1), kDepth); },
+                 [&](i64 round, i64 slot) { retreat_from(round, flow(slot)); });
+    const i64 height = whole_[2], width = whole_[3];
+    for_each_row([&](i64 row, i64 y) {
+      for (i64 x = 0; x < width; ++x) {
+        d_frame1[row + x] = -d_frame0[row + x] - slope_adjoint(sums[1] + row, 1, x, width) -
+                            slope_adjoint(sums[2] + row - y * width + x, width, y, height);
+      }
+    });
   }
 
   // Calls body(the row's offset, its y).
@@ -257,7 +281,7 @@ class Solver {
 
   static int turn(i64 step) { return Tile<T>::kFlows + 2 * (step % 2); }
 
-  void advance(Pair<T> from, Pair<T> to, i64 steps) {
+  void advance(Pair<const T> from, Pair<T> to, i64 steps) {
     check_interrupt();
     for_each_tile([&](Tile<T>& tile) {
       tile.read(turn(0), from.u), tile.read(turn(0) + 1, from.v);
@@ -270,7 +294,7 @@ class Solver {
 
   // Takes the gradient back through a round that began with `flow`. The `sums` are those of -dIt,
   // and if `with_slopes`, of -dIx and -dIy.
-  void retreat(i64 round, Pair<T> flow, Pair<const T> from, Pair<T> to, T* const* sums,
+  void retreat(i64 round, Pair<const T> flow, Pair<const T> from, Pair<T> to, T* const* sums,
                bool with_slopes) {
     check_interrupt();
     const i64 steps = steps_in(round);
@@ -314,6 +338,7 @@ class Solver {
   const Extent tile_size_;
   const Buffer<T> brightness_;
   PerThread<Tile<T>> tiles_;
+  Contiguous<T> initial_[2];
 };
 
 void run_flow(const po_call& call) {
@@ -326,10 +351,10 @@ void run_flow(const po_call& call) {
 void run_gradient(const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
-    const Contiguous<T> du(call, 2), dv(call, 3);
-    T* const d_frame1 = call.n_outputs > 1 ? output_data<T>(call, 1) : nullptr;
-    Solver<T>(call, d_frame1 ? Tile<T>::kAll : Tile<T>::kHistory)
-        .differentiate({du.get(), dv.get()}, output_data<T>(call, 0), d_frame1);
+    const Contiguous<T> du(call, call.n_inputs - 2), dv(call, call.n_inputs - 1);
+    const auto wanted = wanted_gradients<T>(call, [&](int i) { return output_data<T>(call, i); });
+    Solver<T>(call, wanted[kFrame1] ? Tile<T>::kAll : Tile<T>::kHistory)
+        .differentiate({du.get(), dv.get()}, wanted);
   });
 }
 

@@ -20,7 +20,9 @@ struct FlowBrightness {
   T weight;  // alpha squared.
 };
 
-// A null `from` is the first flow, which is zero.
+enum class FlowAction { kStep, kAverage, kCopy };
+
+// A null `from` is a flow of zero, and a null `to` is not wanted.
 template <class T>
 struct FlowStep {
   PO_KERNEL("flow.cu", flow_step);
@@ -28,7 +30,7 @@ struct FlowStep {
   const T* brightness;
   const T* from[2];
   T* to[2];
-  bool correct;  // False only to write the flow of no iterations.
+  FlowAction action;
 };
 
 template <class T>
@@ -103,9 +105,14 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 __global__ void __launch_bounds__(kThreads) flow_step(const __grid_constant__ FlowStep<T> a) {
   for_each_pixel(a.frames, [&](i64 i, const Pixel& pixel) {
-    const auto next = flow::correct(brightness_at(a.brightness + i, a.frames.size),
-                                    pixel.average(a.from[0]), pixel.average(a.from[1]));
-    a.to[0][i] = a.correct ? next.u : 0, a.to[1][i] = a.correct ? next.v : 0;
+    const auto given = [&](const T* array) {
+      return array && a.action == FlowAction::kCopy ? array[i] : pixel.average(array);
+    };
+    flow::Corrected<T> next{given(a.from[0]), given(a.from[1]), 0};
+    if (a.action == FlowAction::kStep)
+      next = flow::correct(brightness_at(a.brightness + i, a.frames.size), next.u, next.v);
+    if (a.to[0]) a.to[0][i] = next.u;
+    if (a.to[1]) a.to[1][i] = next.v;
   });
 }
 
@@ -153,6 +160,9 @@ class Solver {
     frames_ = {shape.elements(), divisor<i64>(shape[shape.rank() - 2]),
                divisor<i64>(shape[shape.rank() - 1])};
     const double alpha = flow::Params(call).alpha;
+    if (flow::Params(call).has_initial) {
+      initial_ = {session.input<T>(flow::kInitialU), session.input<T>(flow::kInitialV)};
+    }
     brightness_ = planes(4);
     start(FlowBrightness<T>{frames_, session.input<T>(0), session.input<T>(1), brightness_,
                             T(alpha * alpha)});
@@ -160,9 +170,9 @@ class Solver {
 
   void solve() {
     const Pair result{session_.output<T>(0), session_.output<T>(1)};
-    if (iterations_ == 0) return advance({}, result, false);
+    if (iterations_ == 0) return advance(initial_, result, FlowAction::kCopy);
     const Pair spare = pair_at(planes(2), 0);
-    Pair from{};
+    Source from = initial_;
     for (i64 left = iterations_; left > 0; --left) {
       const Pair to = left % 2 ? result : spare;
       advance(from, to);
@@ -170,41 +180,60 @@ class Solver {
     }
   }
 
-  void differentiate(bool both) {
-    T *const d_frame0 = session_.output<T>(0), *const d_frame1 =
-                                                   both ? session_.output<T>(1) : nullptr;
-    if (iterations_ == 0) return advance({}, {d_frame0, both ? d_frame1 : d_frame0}, false);
-    const Pair slopes = both ? pair_at(planes(2), 0) : Pair{};
+  void differentiate(const po_call& call) {
+    const auto wanted =
+        flow::wanted_gradients<T>(call, [&](int i) { return session_.output<T>(i); });
+    T *const d_frame0 = wanted[flow::kFrame0], *const d_frame1 = wanted[flow::kFrame1];
+    Source upstream{session_.input<T>(call.n_inputs - 2), session_.input<T>(call.n_inputs - 1)};
+    if (iterations_ == 0) {
+      advance({}, {d_frame0, d_frame1}, FlowAction::kCopy);
+    } else {
+      run_backwards(upstream, d_frame0 ? d_frame0 : planes(1), d_frame1);
+    }
+    const Pair d_initial{wanted[flow::kInitialU], wanted[flow::kInitialV]};
+    if (d_initial.u || d_initial.v)
+      advance(upstream, d_initial, iterations_ ? FlowAction::kAverage : FlowAction::kCopy);
+  }
+
+ private:
+  struct Source {
+    const T *u, *v;
+  };
+  struct Pair {
+    operator Source() const { return {u, v}; }
+
+    T *u, *v;
+  };
+
+  // Takes `upstream` back to the starting flow, and gives the frames their gradients.
+  void run_backwards(Source& upstream, T* d_frame0, T* d_frame1) {
+    const Pair slopes = d_frame1 ? pair_at(planes(2), 0) : Pair{};
     T* const adjoints = planes(4);
-    const T* from[] = {session_.input<T>(2), session_.input<T>(3)};
-    const auto retreat = [&](i64 step, Pair flow) {
+    const auto retreat = [&](i64 step, Source flow) {
       const Pair to = pair_at(adjoints, step % 2);
       start(FlowStepBack<T>{frames_,
                             brightness_,
                             {flow.u, flow.v},
-                            {from[0], from[1]},
+                            {upstream.u, upstream.v},
                             {to.u, to.v},
                             {d_frame0, slopes.u, slopes.v},
                             step == iterations_ - 1});
-      from[0] = to.u, from[1] = to.v;
+      upstream = to;
     };
-    if (!both) {
+    if (!d_frame1) {
       // The flow is linear in frame0, so that gradient does not need it.
       for (i64 step = iterations_ - 1; step >= 0; --step) retreat(step, {});
       return;
     }
     const flow::Reversal reversal(iterations_);
     T* const flows = planes(2 * (reversal.slots() - 1));
-    const auto flow = [&](i64 slot) { return slot ? pair_at(flows, slot - 1) : Pair{}; };
-    reversal.run([&](i64 before, i64 after) { advance(flow(before), flow(after)); },
+    const auto flow = [&](i64 slot) -> Source {
+      return slot ? pair_at(flows, slot - 1) : initial_;
+    };
+    reversal.run([&](i64 before, i64 after) { advance(flow(before), pair_at(flows, after - 1)); },
                  [&](i64 step, i64 slot) { retreat(step, flow(slot)); });
     start(FlowFrameGradient<T>{frames_, {d_frame0, slopes.u, slopes.v}, d_frame1});
   }
-
- private:
-  struct Pair {
-    T *u, *v;
-  };
 
   T* planes(i64 count) { return session_.workspace<T>(checked_product(count, frames_.size)); }
   Pair pair_at(T* data, i64 index) const {
@@ -215,24 +244,27 @@ class Solver {
     check_interrupt();
     launch(session_, blocks_for(frames_.size), arguments);
   }
-  void advance(Pair from, Pair to, bool correct = true) {
-    start(FlowStep<T>{frames_, brightness_, {from.u, from.v}, {to.u, to.v}, correct});
+  void advance(Source from, Pair to, FlowAction action = FlowAction::kStep) {
+    start(FlowStep<T>{frames_, brightness_, {from.u, from.v}, {to.u, to.v}, action});
   }
 
   Session& session_;
   const i64 iterations_;
   Frames frames_;
   T* brightness_;
+  Source initial_{};
 };
 
+template <bool kGradient>
 void run_flow(Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     Solver<decltype(zero)> solver(session, call);
-    call.n_inputs > 2 ? solver.differentiate(call.n_outputs > 1) : solver.solve();
+    kGradient ? solver.differentiate(call) : solver.solve();
   });
 }
 
-const Launcher launchers[] = {{"horn_schunck", run_flow}, {"horn_schunck_grad", run_flow}};
+const Launcher launchers[] = {{"horn_schunck", run_flow<false>},
+                              {"horn_schunck_grad", run_flow<true>}};
 
 }  // namespace
 }  // namespace po::cuda

@@ -1,11 +1,13 @@
 """Horn-Schunck optical flow."""
 
+from typing import Any
+
 import pytensor
 import pytensor.tensor as pt
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops._native.call import Result
-from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
+from pytensor_ops.ops._arguments import ANY_RANK, Arguments, is_sequence, promote
 from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_props
 from pytensor_ops.ops._declarations import (
     Batching,
@@ -42,6 +44,7 @@ class FlowOp(NativeOp):
 
     alpha: float
     iterations: int
+    has_initial: bool = False
 
     def output_count(self) -> int:
         return 2
@@ -54,12 +57,12 @@ class FlowOp(NativeOp):
 
 
 class HornSchunck(FlowOp):
-    """frame0, frame1 -> u, v"""
+    """frame0, frame1, any starting u and v -> u, v"""
 
     operation = "horn_schunck"
 
     def graph(self, inputs: Variables) -> Variables:
-        frame0, frame1 = inputs
+        frame0, frame1, *initial = inputs
         ix, iy, it = _slope(frame1, -1), _slope(frame1, -2), frame1 - frame0
         denom = ix**2 + iy**2 + it.type.numpy_dtype.type(self.alpha**2)
 
@@ -70,7 +73,12 @@ class HornSchunck(FlowOp):
             return mean - slopes * (((slopes * mean).sum(0) + rest[0]) / rest[1])
 
         slopes = pt.stack([ix, iy])
-        flow = 0 * (slopes * it) if self.iterations == 0 else -slopes * (it / denom)
+        if initial:
+            # The frames stay connected, so that with no iterations their gradients are zeros.
+            flow = pt.stack(initial)
+            flow = step(flow, slopes, it, denom) if self.iterations else flow + 0 * (slopes * it)
+        else:
+            flow = -slopes * (it / denom) if self.iterations else 0 * (slopes * it)
         if self.iterations > 1:
             flow = pytensor.scan(
                 step,
@@ -82,32 +90,47 @@ class HornSchunck(FlowOp):
         return [flow[0], flow[1]]
 
     def joint_gradients(self, inputs: Variables, upstreams: Variables) -> Variables:
-        return self.relative(HornSchunckGrad)(*inputs, *upstreams)
+        others = (0, 2, 3) if self.has_initial else (0,)
+        return self.relative(HornSchunckGrad, others=others)(*inputs, *upstreams)
 
 
 @with_props
 class HornSchunckGrad(FlowOp):
-    """frame0, frame1, du, dv -> dframe0, and if `both`, the costlier dframe1"""
+    """HornSchunck's inputs, du, dv -> the gradients of the `wanted` inputs"""
 
     operation = "horn_schunck_grad"
 
-    both: bool = True
+    both: bool = True  # Whether frame1's is wanted, which costs the most.
+    others: tuple[int, ...] = (0,)
+
+    @property
+    def wanted(self) -> list[int]:
+        return sorted(self.others + (1,) * self.both)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"wanted": self.wanted}
 
     def output_count(self) -> int:
-        return 1 + self.both
+        return len(self.wanted)
 
-    def for_outputs(self, used: list[int]) -> NativeOp | None:
-        return self.relative(HornSchunckGrad, both=False) if used == [0] else None
+    def for_outputs(self, used: list[int]) -> NativeOp:
+        wanted = [self.wanted[i] for i in used]
+        others = tuple(i for i in wanted if i != 1)
+        return self.relative(HornSchunckGrad, both=1 in wanted, others=others)
 
     def graph(self, inputs: Variables) -> Variables:
-        frames = list(inputs[:2])
-        flow = self.relative(HornSchunck).graph(frames)
-        known = dict(zip(flow, inputs[2:], strict=True))
-        return pytensor.grad(None, frames, known_grads=known)[: self.output_count()]
+        flow = self.relative(HornSchunck).graph(inputs[:-2])
+        known = dict(zip(flow, inputs[-2:], strict=True))
+        return pytensor.grad(None, [inputs[i] for i in self.wanted], known_grads=known)
 
 
 def horn_schunck(
-    frame0: TensorLike, frame1: TensorLike, *, alpha: float = 15.0, iterations: int = 100
+    frame0: TensorLike,
+    frame1: TensorLike,
+    *,
+    alpha: float = 15.0,
+    iterations: int = 100,
+    initial: tuple[TensorLike, TensorLike] | None = None,
 ) -> tuple[TensorVariable, TensorVariable]:
     """Estimate how each pixel moves from one frame to the next, by Horn and Schunck's method.
 
@@ -122,7 +145,10 @@ def horn_schunck(
         The weight of smoothness, above 0, in units of intensity: 15 suits frames in 0..255, and
         15 / 255 frames in 0..1.
     iterations : int
-        Steps from zero flow. Each spreads information by one pixel.
+        Each spreads information by one pixel.
+    initial : (u, v), optional
+        The flow to start from, with the frames' shape; by default zero. It has gradients too. It is
+        a first guess at the same small motion, and does not warp `frame1`.
 
     Returns
     -------
@@ -140,10 +166,17 @@ def horn_schunck(
     args = Arguments("horn_schunck")
     frame0 = args.tensor("frame0", frame0, ANY_RANK[2:], "(..., height, width)")
     frame1 = args.tensor("frame1", frame1, [frame0.ndim], "like frame0")
+    inputs = [frame0, frame1]
+    if initial is not None:
+        if not is_sequence(initial) or len(initial) != 2:
+            raise args.error(TypeError, "initial", "be a pair (u, v)", initial)
+        for name, part in zip("uv", initial, strict=True):
+            inputs.append(args.tensor(f"initial {name}", part, [frame0.ndim], "like frame0"))
     op = HornSchunck(
         function=args.function,
         alpha=args.real("alpha", alpha, above=0),
         iterations=args.integer("iterations", iterations, least=0),
+        has_initial=initial is not None,
     )
-    u, v = op(*promote(frame0, frame1))
+    u, v = op(*promote(*inputs))
     return u, v

@@ -32,14 +32,14 @@ def correlation(shape, weights):
     )
 
 
-def horn_schunck(frame0, frame1, alpha=15.0, iterations=100):
+def horn_schunck(frame0, frame1, *initial, alpha=15.0, iterations=100):
     shape, taps = frame0.shape, np.array([[1, -8, 0, 8, -1]]) / 12
     mean = correlation(shape, np.array([[1, 2, 1], [2, 0, 2], [1, 2, 1]]) / 12)
     derivatives = [correlation(shape, taps), correlation(shape, taps.T)]
     frame0, frame1 = frame0.ravel().astype(float), frame1.ravel().astype(float)
     slopes = np.stack([derivative @ frame1 for derivative in derivatives], axis=1)
     denom = (slopes**2).sum(1, keepdims=True) + alpha**2
-    flow, tape = np.zeros_like(slopes), []
+    flow, tape = np.stack(initial, -1).reshape(-1, 2) if initial else np.zeros_like(slopes), []
     for _ in range(iterations):
         bar = mean @ flow
         t = ((slopes * bar).sum(1) + frame1 - frame0)[:, None] / denom
@@ -54,17 +54,21 @@ def horn_schunck(frame0, frame1, alpha=15.0, iterations=100):
             d_time += d_top[:, 0]
             d_flow = mean.T @ (d_flow + d_top * slopes)
         d_frame1 = d_time + sum(d.T @ g for d, g in zip(derivatives, d_slopes.T, strict=True))
-        return [-d_time.reshape(shape), d_frame1.reshape(shape)]
+        return [d.reshape(shape) for d in [-d_time, d_frame1, *d_flow.T][: 2 + len(initial)]]
 
     return flow.reshape(*shape, 2), pullback
 
 
-def stacked(*frames, **options):
-    return pt.stack(po.horn_schunck(*frames, **options), axis=-1)
+def ours(frame0, frame1, *initial, **options):
+    return po.horn_schunck(frame0, frame1, initial=initial or None, **options)
+
+
+def stacked(*inputs, **options):
+    return pt.stack(ours(*inputs, **options), axis=-1)
 
 
 # With more iterations, the higher derivatives hold a scan, which takes long to build.
-FLOW = mixed(po.horn_schunck, horn_schunck)
+FLOW = mixed(ours, horn_schunck)
 FAMILIES = [family("flow", *FLOW, *[(2, 3, 4)] * 2, per_sample=2, alpha=0.8, iterations=1)]
 LARGE = {"flow": (partial(stacked, alpha=0.3, iterations=11), (200, 230), (200, 230))}
 
@@ -77,14 +81,16 @@ def check(backend, frames, **options):
 @given(st.data(), st.lists(st.integers(1, 2), max_size=2), some.dtypes)
 def test_random(device, data, leading, dtype):
     shape = [*leading, *data.draw(some.per_axis(st.integers(1, 6) | st.integers(1, 35), 2))]
-    frames = [data.draw(some.arrays(shape, dtype)) for _ in range(2)]
+    frames = [
+        data.draw(some.arrays(shape, dtype)) for _ in range(data.draw(st.sampled_from([2, 4])))
+    ]
     iterations = data.draw(st.integers(0, 10) | st.integers(0, 45))
     check(device.once(), frames, alpha=data.draw(st.floats(0.5, 3)), iterations=iterations)
 
 
-@pytest.mark.parametrize("shape", [(2, 190, 215), (3, 9000), (7000, 2)])
+@pytest.mark.parametrize("shape", [(2, 2, 190, 215), (4, 3, 9000), (4, 7000, 2)])
 def test_several_tiles(dtype, rng, shape):
-    check(PERFORM, rng.standard_normal((2, *shape), dtype=dtype), alpha=4, iterations=19)
+    check(PERFORM, rng.standard_normal(shape, dtype=dtype), alpha=4, iterations=19)
 
 
 @pytest.mark.parametrize("iterations", [64, 65, 100, 131])
@@ -105,12 +111,43 @@ def test_the_first_frame_s_gradient_alone(device, rng, iterations):
 
 
 @pytest.mark.usefixtures("plain_inner_graphs")
-@pytest.mark.parametrize("iterations", [0, 1, 2])
-def test_the_plain_graph_agrees(rng, iterations):
-    inputs = symbols(values := list(rng.standard_normal((2, 1, 5))))
-    flow = po.horn_schunck(*inputs, alpha=2, iterations=iterations)[0].owner.op.graph(inputs)
+@pytest.mark.parametrize(("iterations", "count"), [(0, 2), (1, 2), (2, 2), (0, 4), (2, 4)])
+def test_the_plain_graph_agrees(rng, iterations, count):
+    inputs = symbols(values := list(rng.standard_normal((count, 1, 5))))
+    flow = ours(*inputs, alpha=2, iterations=iterations)[0].owner.op.graph(inputs)
     results = pytensor.function(inputs, flow, mode=QUICK)(*values)
-    assert_close(np.stack(results, -1), horn_schunck(*values, 2, iterations)[0], 1e-12)
+    assert_close(
+        np.stack(results, -1), horn_schunck(*values, alpha=2, iterations=iterations)[0], 1e-12
+    )
+
+
+@pytest.mark.parametrize("iterations", [0, 11])
+@pytest.mark.parametrize("wanted", [[2, 3], [1, 3], [0, 2]])
+def test_some_gradients_with_a_starting_flow(device, rng, iterations, wanted):
+    inputs = symbols(values := list(rng.standard_normal((4, 5, 20))))
+    y = stacked(*inputs, alpha=2, iterations=iterations)
+    gradients = pytensor.grad(None, [inputs[i] for i in wanted], known_grads={y: y})
+    mode = REWRITTEN.including(*["cuda_ops"] * (device.device == "cuda"))
+    function = pytensor.function(inputs, gradients, mode=mode)
+    assert native_ops(function)[-1].wanted == wanted
+    flow, pullback = horn_schunck(*values, alpha=2, iterations=iterations)
+    assert_close(np.array(function(*values)), np.array(pullback(flow))[wanted], 1e-12)
+
+
+def test_a_starting_flow_resumes_the_iterations(device, rng):
+    def both_ways(*frames):
+        resumed = stacked(*frames, *ours(*frames, iterations=9), iterations=4)
+        return [resumed, stacked(*frames, iterations=13)]
+
+    for results in device.run(both_ways, *rng.standard_normal((2, 6, 7))):
+        np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.usefixtures("plain_inner_graphs")
+def test_second_derivatives_with_a_starting_flow(rng):
+    build = partial(FLOW[0], alpha=0.8, iterations=1)
+    report = po.check_op(build, *rng.standard_normal((4, 2, 3)), modes=[QUICK])
+    assert report["second derivatives"] == "passed", report
 
 
 @pytest.mark.usefixtures("plain_inner_graphs")
@@ -165,6 +202,9 @@ def test_frames_of_different_shapes(linker):
         (dict(alpha=pt.scalar("a")), TypeError, "alpha must be a constant real number"),
         (dict(iterations=-1), ValueError, "iterations must be at least 0, got -1"),
         (dict(iterations=pt.lscalar("n")), TypeError, "iterations must be a constant integer"),
+        (dict(initial=pt.matrix("u")), TypeError, "initial must be a pair"),
+        (dict(initial=(0.0, 0.0)), TypeError, "initial u must have 2 dimensions"),
+        (dict(initial=[np.ones((3, 3)), np.ones((3, 1))]), ValueError, "initial v must have shape"),
         (dict(frame0=np.ones(3)), TypeError, "frame0 must have 2 to 64 dimensions"),
         (dict(frame1=np.ones((1, 3, 3))), TypeError, "frame1 must have 2 dimensions"),
     ],

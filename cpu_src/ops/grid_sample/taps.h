@@ -110,7 +110,9 @@ class Taps {
       PO_EACH(tap) {
         const V pixel = tap_pixel<Math<T>>(axis, place, tap);
         // Only cubic taps may not be neighbours. NaN must not be converted.
-        offset = tap && N < kMostTaps ? offset + stride : __builtin_convertvector(greater_of(pixel, splat(T(-1))), I) * stride;
+        offset = tap && N < kMostTaps
+                     ? offset + stride
+                     : __builtin_convertvector(greater_of(pixel, splat(T(-1))), I) * stride;
         offsets[tap] = Math<T>::clip(pixel, 0, axis.last) == pixel ? offset : splat(kOutside);
       }
       for (i64 row = 0; row < kRows; row += kBlock) {

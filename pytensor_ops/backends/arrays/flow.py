@@ -9,7 +9,9 @@ from pytensor_ops.ops import flow
 
 
 @formula(flow.HornSchunck)
-def _flow(fw: Framework, op: flow.FlowOp, shape: Shape, frame0: Array, frame1: Array) -> Any:
+def _flow(fw: Framework, op: flow.FlowOp, shape: Shape, *inputs: Array) -> Any:
+    frame0, frame1, *initial = inputs
+
     def shifted(x: Array, axis: int, by: int) -> Array:
         size = shape[axis]
         return fw.take(x, np.clip(np.arange(size) + by, 0, size - 1), x.ndim + axis)
@@ -31,10 +33,12 @@ def _flow(fw: Framework, op: flow.FlowOp, shape: Shape, frame0: Array, frame1: A
         t = (ix * u + iy * v + it) / denom
         return u - ix * t, v - iy * t
 
-    return fw.repeat(op.iterations, step, (fw.xp.zeros_like(it), fw.xp.zeros_like(it)))
+    return fw.repeat(
+        op.iterations, step, tuple(initial) or (fw.xp.zeros_like(it), fw.xp.zeros_like(it))
+    )
 
 
 @formula(flow.HornSchunckGrad)
-def _flow_gradient(fw: Framework, op: flow.FlowOp, shape: Shape, *inputs: Array) -> Any:
-    pullback = fw.pullback(lambda *frames: _flow(fw, op, shape, *frames), *inputs[:2])
-    return pullback(inputs[2:])[: op.output_count()]
+def _flow_gradient(fw: Framework, op: flow.HornSchunckGrad, shape: Shape, *inputs: Array) -> Any:
+    gradients = fw.pullback(lambda *at: _flow(fw, op, shape, *at), *inputs[:-2])(inputs[-2:])
+    return [gradients[i] for i in op.wanted]
