@@ -34,7 +34,7 @@ from pytensor_ops.ops.conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from pytensor_ops.ops.crop import attention_crop, crop_window
+from pytensor_ops.ops.crop import attention_crop, attention_paste, crop_window
 from pytensor_ops.ops.dropout import dropout
 from pytensor_ops.ops.flow import horn_schunck
 from pytensor_ops.ops.gelu import gelu
@@ -81,6 +81,7 @@ __all__ = [
     "adaptive_max_pool3d",
     "affine_grid",
     "attention_crop",
+    "attention_paste",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",

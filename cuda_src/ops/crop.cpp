@@ -18,29 +18,30 @@ class Chain {
   Chain(Session& session, const po_call& call, Pass pass)
       : session_(session),
         call_(call),
-        params_(call),
-        x_(pass == Pass::kImageGrad ? call.outputs[0] : call.inputs[0]),
-        first_(3 - params_.rank) {
-    const bool geometry = pass == Pass::kGeometryGrad;
-    crop_ = {{},     session.workspace<Reach>(3 * x_[0]),   x_[0], x_[1],
-             first_, geometry ? 1 + int(call.n_outputs) : 1};
-    const crop::Orders orders(call, pass);
+        problem_(call, pass),
+        x_(problem_.x),
+        first_(3 - problem_.rank) {
+    const i64 crops = problem_.crops;
+    crop_ = {{}, session.workspace<Reach>(3 * crops), crops, x_[1], problem_.glimpses, first_, 1};
     CropWeights<T> pass_one{};
-    i64 rows = 0;
-    for (int d = 0; d < params_.rank; ++d) {
-      crop_.bands[first_ + d] = make_band(d);
-      rows = std::max(rows, params_.patch[d]);
-      for (int set = 0; set < crop_.sets; ++set) {
-        const crop::Order order = orders.of[geometry ? set : d];
-        pass_one.orders[first_ + d][set] = {int(order.location), int(order.scale)};
-      }
+    CropNormalize<T> pass_two{};
+    for (int d = 0; d < problem_.rank; ++d) {
+      const crop::Orders orders(call, pass, d);
+      crop_.sets = std::max(crop_.sets, orders.count);
+      std::copy_n(orders.of, orders.count, pass_one.orders[first_ + d]);
+      pass_two.applied[first_ + d] = orders.applied;
     }
-    pass_one.crop = crop_;
+    if (crops == 0) return;
+    for (int d = 0; d < problem_.rank; ++d) crop_.bands[first_ + d] = make_band(d);
+    const i64 rows = crops * *std::max_element(problem_.patch, problem_.patch + problem_.rank);
+    pass_one.normalize = problem_.normalize;
+    pass_one.crop = pass_two.crop = crop_;
     pass_one.location = session.input<T>(1), pass_one.scale = session.input<T>(2);
-    if (params_.windowed) {
+    if (problem_.windowed) {
       pass_one.start = session.input<i64>(3), pass_one.stop = session.input<i64>(4);
     }
-    launch(session, blocks_for(x_[0] * rows * kWarp), pass_one);
+    launch(session, blocks_for(rows * kWarp), pass_one);
+    if (problem_.normalize) launch(session, blocks_for(rows), pass_two);
   }
 
   void crop() {
@@ -54,10 +55,14 @@ class Chain {
     Stage<T> dx{session_.output<T>(0), x_.product(1, x_.rank()), {x_.product(2, x_.rank())}};
     for (int d = first_; d < 3; ++d) dx.strides[d + 1] = x_.product(d - first_ + 3, x_.rank());
     launch(session_, blocks_for(x_.elements()),
-           CropClear<T>{crop_, dx.data, divisor<i64>(dx.sample)});
+           CropClear<T>{crop_, dx.data, x_[0], divisor<i64>(dx.sample)});
+    if (crop_.batch == 0) return;
     Stage<T> upstream = patch(session_.input<T>(0));
-    for (int d = 2; d >= first_; --d)
-      upstream = spread(d, d == first_ ? dx : new_stage(d), upstream);
+    for (int d = 2; d > first_; --d) upstream = spread(d, new_stage(d), upstream);
+    if (crop_.glimpses == 1) return void(spread(first_, dx, upstream));
+    // Glimpses may overlap, so they are added one after another.
+    for (i64 glimpse = 0; glimpse < crop_.glimpses; ++glimpse)
+      spread(first_, dx, upstream, glimpse);
   }
 
   void geometry_gradient() {
@@ -66,7 +71,7 @@ class Chain {
     for (int d = first_; d < 2; ++d) stages[d + 1] = gather(d, stages[d], new_stage(d + 1));
     // From the shapes alone, since this fixes the order of the sums.
     const i64 parts = std::min(parts_for(4 * size_of(3)), kMostSumParts);
-    const i64 results = x_[0] * params_.rank;
+    const i64 results = crop_.batch * problem_.rank;
     CropCorrelate<T> correlate{};
     for (int i = 0; i < call_.n_outputs; ++i) {
       correlate.sums[i] = session_.workspace<T>(parts * results);
@@ -74,7 +79,7 @@ class Chain {
     Stage<T> upstream = patch(session_.input<T>(call_.n_inputs - 1));
     for (int d = 2; d >= first_; --d) {
       correlate.step = {crop_, stages[d], upstream, parts, d};
-      launch(session_, x_[0] * parts, correlate);
+      launch(session_, crop_.batch * parts, correlate);
       // The stage has served, and takes its own gradient.
       if (d > first_) upstream = spread(d, stages[d], upstream);
     }
@@ -91,23 +96,23 @@ class Chain {
     const i64 size = x_[d + 2];
     if (!session_.on_host()) return size;
     double widest = 0;
-    for (i64 n = 0; n < x_[0]; ++n) {
+    for (i64 n = 0; n < crop_.batch; ++n) {
       const double scale = crop::element<T>(call_.inputs[2], n, d);
-      if (scale > 0) widest = std::max(widest, (params_.patch[d] + kSigmas<T>) / scale);
+      if (scale > 0) widest = std::max(widest, (problem_.patch[d] + kSigmas<T>) / scale);
     }
     widest += kSigmas<T> + 2;
     return widest < size ? i64(widest) : size;
   }
 
   Band<T> make_band(int d) const {
-    const i64 patch = params_.patch[d], bound = bound_on_reach(d), pitch = std::max(patch, bound);
+    const i64 patch = problem_.patch[d], bound = bound_on_reach(d), pitch = std::max(patch, bound);
     return {x_[d + 2],
             patch,
             bound,
             pitch,
-            session_.workspace<Row>(checked_product(x_[0], patch)),
-            session_.workspace<i64>(checked_product(x_[0], bound)),
-            session_.workspace<T>(checked_product(x_[0] * crop_.sets * kSlots<T>, pitch))};
+            session_.workspace<Row>(checked_product(crop_.batch, patch)),
+            session_.workspace<i64>(checked_product(crop_.batch, bound)),
+            session_.workspace<T>(checked_product(crop_.batch * crop_.sets * kSlots<T>, pitch))};
   }
 
   // The most that a sample of a stage can hold.
@@ -120,7 +125,7 @@ class Chain {
   }
 
   i64 parts_for(i64 elements) const {
-    return std::clamp<i64>(blocks_for(elements), 1, ceil_div(4 * kEnoughBlocks, x_[0]));
+    return std::clamp<i64>(blocks_for(elements), 1, ceil_div(4 * kEnoughBlocks, crop_.batch));
   }
 
   Stage<T> image() const {
@@ -133,26 +138,26 @@ class Chain {
   Stage<T> patch(const T* data) const { return {const_cast<T*>(data), size_of(3), {}}; }
 
   Stage<T> new_stage(int d) const {
-    return {session_.workspace<T>(checked_product(x_[0], size_of(d))), size_of(d), {}};
+    return {session_.workspace<T>(checked_product(crop_.batch, size_of(d))), size_of(d), {}};
   }
 
   // These two return the stage that they write.
   Stage<T> gather(int d, const Stage<T>& from, const Stage<T>& to) const {
     const i64 parts = parts_for(size_of(d + 1));
-    launch(session_, x_[0] * parts, CropGather<T>{{crop_, from, to, parts, d}});
+    launch(session_, crop_.batch * parts, CropGather<T>{{crop_, from, to, parts, d}});
     return to;
   }
 
-  Stage<T> spread(int d, const Stage<T>& to, const Stage<T>& from) const {
-    const i64 parts = parts_for(size_of(d));
-    launch(session_, x_[0] * parts, CropSpread<T>{{crop_, to, from, parts, d}});
+  Stage<T> spread(int d, const Stage<T>& to, const Stage<T>& from, i64 glimpse = -1) const {
+    const i64 parts = parts_for(size_of(d)), samples = glimpse < 0 ? crop_.batch : x_[0];
+    launch(session_, samples * parts, CropSpread<T>{{crop_, to, from, parts, d, glimpse}});
     return to;
   }
 
   Session& session_;
   const po_call& call_;
-  const crop::Params params_;
-  const Shape x_;
+  const crop::Problem problem_;
+  const Shape& x_;
   const int first_;
   Crop<T> crop_;
 };
@@ -179,6 +184,7 @@ void find_window(Session& session, const po_call& call) {
                          session.output<i64>(1),
                          count,
                          rank,
+                         count / call.outputs[0].shape[0],
                          Shape(call.inputs[2]).elements(),
                          {},
                          params.cutoff};

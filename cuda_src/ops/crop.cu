@@ -42,11 +42,15 @@ struct Matrix {
 
 // With m = min(scale, 1) and u = (pixel - centre) / sigma, a weight is m * g(u), where g is twice
 // the normal density. `distance` is from the location, and `offset` from the patch's middle.
-PO_DEVICE double weight(Order order, double scale, double distance, double offset) {
+PO_DEVICE double weight(crop::Order order, bool normalize, double scale, double distance,
+                        double offset) {
   const bool zoomed_out = scale <= 1;
   const double m = lesser(scale, 1.0), zoom = 1 / greater(scale, 1.0), by_location = -2 * m;
   const double u = 2 * (m * distance - offset * zoom);
-  const double g = 0.79788456080286535588 * exp(-0.5 * u * u), g1 = -u * g, g2 = (u * u - 1) * g;
+  const double bell = exp(-0.5 * u * u);
+  if (normalize)
+    return crop::bell_derivative(order, u, bell, scale, distance, 2 * offset * zoom * zoom);
+  const double g = 0.79788456080286535588 * bell, g1 = -u * g, g2 = (u * u - 1) * g;
   if (order.location + order.scale == 0) return m * g;
   if (order.scale == 0) return m * by_location * (order.location == 1 ? g1 : by_location * g2);
   // m * du/dscale, in a form that cannot overflow.
@@ -96,7 +100,40 @@ __global__ void __launch_bounds__(kThreads) crop_weights(const __grid_constant__
 #pragma unroll 1
         for (int set = 0; set < crop.sets; ++set) {
           matrix.at(set, j, i) =
-              T(weight(a.orders[d][set], scale, begin + i - location, j - middle));
+              T(weight(a.orders[d][set], a.normalize, scale, begin + i - location, j - middle));
+        }
+      }
+    });
+  }
+}
+
+// A thread for each row of each matrix.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    crop_normalize(const __grid_constant__ CropNormalize<T> a) {
+  constexpr int kRungs = crop::kMostOrders;
+  const Crop<T>& crop = a.crop;
+  for (int d = crop.first_axis; d < 3; ++d) {
+    const Band<T>& band = crop.bands[d];
+    for_each_index(crop.batch * band.patch, [&](i64 n) {
+      const Row row = band.rows[n];
+      const i64 j = peel(n, band.patch);
+      const Matrix<T> matrix(crop, n, d, crop.reaches[3 * n + d].zoomed_out);
+      double sums[kRungs] = {};
+      for (i64 i = row.begin; i < row.end; ++i) {
+#pragma unroll
+        for (int set = 0; set < kRungs; ++set)
+          sums[set] += set < crop.sets ? matrix.at(set, j, i) : 0;
+      }
+      for (i64 i = row.begin; sums[0] > 0 && i < row.end; ++i) {
+        double ladder[kRungs];
+#pragma unroll
+        for (int set = 0; set < kRungs; ++set)
+          ladder[set] = set < crop.sets ? matrix.at(set, j, i) : 0;
+        crop::divide_ladder(ladder, sums);
+#pragma unroll
+        for (int set = 0; set < kRungs; ++set) {
+          if (set < crop.sets) matrix.at(set == a.applied[d] ? 0 : set, j, i) = T(ladder[set]);
         }
       }
     });
@@ -113,9 +150,10 @@ struct Slice {
         reach(step.crop.reaches[3 * n + step.axis]),
         matrix(step.crop, n, step.axis, reach.zoomed_out),
         rows(band.rows + n * band.patch),
-        region(step.region.data + n * step.region.sample),
+        region(step.region.data),
         patch(step.patch.data + n * step.patch.sample) {
     const bool is_image = step.axis == step.crop.first_axis;
+    region += (is_image ? n / step.crop.glimpses : n) * step.region.sample;
     outer = step.crop.channels, inner = 1;
     for (int d = step.crop.first_axis; d < 3; ++d) {
       const Reach& other = step.crop.reaches[3 * n + d];
@@ -175,8 +213,10 @@ struct Slice {
 
 template <class T, class Body>
 PO_DEVICE void for_each_slice(const CropStep<T>& step, const Body& body) {
-  for (i64 task = blockIdx.x; task < step.crop.batch * step.parts; task += gridDim.x) {
-    body(Slice<T>(step, task / step.parts), task % step.parts);
+  const i64 every = step.glimpse < 0 ? 1 : step.crop.glimpses,
+            first = greater<i64>(step.glimpse, 0);
+  for (i64 task = blockIdx.x; task < step.crop.batch / every * step.parts; task += gridDim.x) {
+    body(Slice<T>(step, task / step.parts * every + first), task % step.parts);
   }
 }
 
@@ -200,7 +240,8 @@ __global__ void __launch_bounds__(kThreads) crop_spread(const __grid_constant__ 
            j < s.band.patch && s.rows[j].begin <= i; ++j) {
         sum += s.matrix.at(0, j, i) * s.in_patch(o, j, e);
       }
-      s.line(o, e)[i * s.pixel_stride] = sum;
+      T& pixel = s.line(o, e)[i * s.pixel_stride];
+      pixel = a.step.glimpse < 0 ? sum : pixel + sum;
     });
   });
 }
@@ -230,8 +271,11 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) crop_clear(const __grid_constant__ CropClear<T> a) {
   i64 n = -1;
   T value = 0;
-  for_each_index(a.crop.batch * a.sample.value, [&](i64 i) {
-    if (const i64 sample = i / a.sample; sample != n) value = blank(a.crop, n = sample);
+  for_each_index(a.images * a.sample.value, [&](i64 i) {
+    if (const i64 image = i / a.sample; image != n) {
+      n = image, value = 0;
+      for (i64 g = 0; g < a.crop.glimpses; ++g) value += blank(a.crop, n * a.crop.glimpses + g);
+    }
     a.dx[i] = value;
   });
 }
@@ -240,7 +284,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) crop_window(const __grid_constant__ CropWindow<T> a) {
   for_each_index(a.count, [&](i64 i) {
     const double location = a.location[i], scale = a.scale[i];
-    const i64 size = a.sizes[i % a.size_count];
+    const i64 size = a.sizes[(i / a.per_image * a.rank + i % a.rank) % a.size_count];
     i64 start = 0, stop = size;
     if (is_usable(location, scale)) {
       const auto clamp = [](double value, i64 low, i64 high) {

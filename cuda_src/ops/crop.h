@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common_src/ops/crop/normalized.h"
 #include "cuda_src/device/kernel.h"
 
 namespace po::cuda {
@@ -36,15 +37,11 @@ struct Band {
 template <class T>
 struct Crop {
   Band<T> bands[3];
-  Reach* reaches;  // [sample][3]
-  i64 batch, channels;
+  Reach* reaches;       // [sample][3]
+  i64 batch, channels;  // A sample is one glimpse of one image.
+  i64 glimpses;
   int first_axis;
   int sets;  // Of weights: the ones to apply, and any derivatives to correlate with.
-};
-
-// How often the weights are differentiated.
-struct Order {
-  int location, scale;
 };
 
 template <class T>
@@ -53,7 +50,15 @@ struct CropWeights {
   Crop<T> crop;
   const T *location, *scale;
   const i64 *start, *stop;
-  Order orders[3][3];  // [axis][set]
+  crop::Order orders[3][crop::kMostOrders];  // [axis][set]
+  bool normalize;
+};
+
+template <class T>
+struct CropNormalize {
+  PO_KERNEL("crop.cu", crop_normalize);
+  Crop<T> crop;
+  int applied[3];  // On each axis, the set that becomes set 0.
 };
 
 // Stage d is (sample, channel, the patch's axes before d, the reach's from d on). It is dense
@@ -72,6 +77,7 @@ struct CropStep {
   Stage<T> region, patch;
   i64 parts;
   int axis;
+  i64 glimpse = -1;  // If it is not negative, the step takes only this one of each image.
 };
 
 template <class T>
@@ -98,6 +104,7 @@ struct CropClear {
   PO_KERNEL("crop.cu", crop_clear);
   Crop<T> crop;
   T* dx;
+  i64 images;
   Divisor<i64> sample;
 };
 
@@ -107,7 +114,7 @@ struct CropWindow {
   const T *location, *scale;
   const i64* sizes;
   i64 *start, *stop;
-  i64 count, rank, size_count, patch[3];
+  i64 count, rank, per_image, size_count, patch[3];
   double cutoff;
 };
 

@@ -11,7 +11,6 @@ from pytensor_ops.ops._base import (
     NativeOp,
     SymbolicShape,
     Variables,
-    sizes_of,
     wide_integers,
     with_props,
 )
@@ -114,5 +113,7 @@ def affine_grid(theta: TensorLike, size: Sizes, *, align_corners: bool = False) 
         function=args.function, rank=rank, align_corners=args.flag("align_corners", align_corners)
     )
     with wide_integers():
-        shape = pt.stack([sizes_of(matrices)[0], *new_sizes(args, "size", size, [0] * rank), rank])
+        shape = pt.stack(
+            [0, *new_sizes(args, "size", size, [0] * rank), 0]
+        )  # Only the sizes are read.
     return op(matrices, shape)

@@ -1,4 +1,4 @@
-"""The differentiable attention cropper.
+"""The differentiable attention cropper, and its adjoint.
 
 A crop is linear in the image, with one weight matrix per axis. Its derivative by an axis's
 location or scale is the same crop with that matrix differentiated, which the prop `orders` says.
@@ -12,8 +12,16 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pytensor_ops._native.call import Result
-from pytensor_ops.ops._arguments import Arguments, Ints, is_sequence, promote
-from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, is_disconnected, with_props
+from pytensor_ops.ops._arguments import ANY_RANK, Arguments, Ints, is_sequence, promote
+from pytensor_ops.ops._base import (
+    NativeOp,
+    SymbolicShape,
+    Variables,
+    is_disconnected,
+    sizes_of,
+    wide_integers,
+    with_props,
+)
 from pytensor_ops.ops._declarations import (
     Index,
     Integers,
@@ -21,13 +29,15 @@ from pytensor_ops.ops._declarations import (
     Uses,
 )
 from pytensor_ops.ops._folding import folded
+from pytensor_ops.ops._spatial_map import Sizes, new_sizes, spatial_data
 
-__all__ = ["attention_crop", "crop_window"]
+__all__ = ["attention_crop", "attention_paste", "crop_window"]
 
 # Per axis, how often its weights are differentiated by location and by scale.
 Orders = tuple[tuple[int, int], ...]
 LOCATION, SCALE = 0, 1
 _HIGHEST_ORDER = 2
+_UNKNOWN = -1
 
 
 @with_props
@@ -36,8 +46,12 @@ class CropOp(NativeOp):
 
     batching = PerSample(0, 1, 2, 3, 4, 5)
 
-    patch_shape: tuple[int, ...]
+    patch_shape: tuple[int, ...]  # _UNKNOWN where a pasted patch's size is not static.
     windowed: bool
+    normalize: bool = False
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"pastes": self.function == "attention_paste"}
 
     def integer_inputs(self) -> Uses:
         window = Index(least=0, most=lambda inputs, outputs: inputs[0][2:])
@@ -50,6 +64,13 @@ class CropOp(NativeOp):
     def geometry(self, inputs: Variables) -> Variables:
         return inputs[1 : 5 if self.windowed else 3]
 
+    def crop(
+        self, orders: Orders, x: TensorVariable, geometry: Variables, like: TensorVariable
+    ) -> TensorVariable:
+        """Crop[orders](x), whose shape is that of `like`."""
+        shape = [like.shape] * (_UNKNOWN in self.patch_shape)
+        return self.relative(Crop, orders=orders)(x, *geometry, *shape)
+
     def geometry_gradients(
         self, orders: Orders, x: TensorVariable, geometry: Variables, dy: TensorVariable
     ) -> Variables:
@@ -57,13 +78,13 @@ class CropOp(NativeOp):
         if not any(map(any, orders)):
             return self.relative(CropGradGeometry, wanted=(LOCATION, SCALE))(x, *geometry, dy)
         if max(map(sum, orders)) == _HIGHEST_ORDER:
-            reason = "attention_crop has two derivatives in location and scale"
+            reason = f"{self.function} has two derivatives in location and scale"
             return [grad_not_implemented(self, 1 + by, geometry[by], reason) for by in (0, 1)]
-        per_sample = tuple(range(1, dy.ndim))
+        per_crop = tuple(range(geometry[0].ndim - 1, dy.ndim))
         gradients = []
         for by in (LOCATION, SCALE):
-            crops = [self.relative(Crop, orders=o)(x, *geometry) for o in _raised(orders, by)]
-            gradients.append(pt.stack([(crop * dy).sum(per_sample) for crop in crops], axis=1))
+            crops = [self.crop(o, x, geometry, dy) for o in _raised(orders, by)]
+            gradients.append(pt.stack([(crop * dy).sum(per_crop) for crop in crops], axis=-1))
         return gradients
 
 
@@ -90,12 +111,21 @@ class LinearCropOp(CropOp):
 
 
 class Crop(LinearCropOp):
-    """x, geometry -> y"""
+    """x, geometry, and if `patch_shape` lacks a size the shape of y -> y"""
 
     operation = "crop"
 
+    def integer_inputs(self) -> Uses:
+        uses = super().integer_inputs()
+        return uses | {-1: Integers.SHAPE} if _UNKNOWN in self.patch_shape else uses
+
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result(inputs[0].dtype, inputs[1].ndim + len(self.patch_shape))]
+
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
-        return [(*shapes[0][:2], *self.patch_shape)]
+        (batch, channels, *sizes), glimpses = shapes[0], shapes[1][1:-1]
+        patch = shapes[-1][-len(sizes) :] if _UNKNOWN in self.patch_shape else self.patch_shape
+        return [(batch, *glimpses, channels, *patch)]
 
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         x, geometry = inputs[0], self.geometry(inputs)
@@ -114,6 +144,9 @@ class CropGradImage(LinearCropOp):
         window = Index(least=0, most=lambda inputs, outputs: outputs[0][2:])
         return {3: window, 4: window, 5: Integers.SHAPE} if self.windowed else {3: Integers.SHAPE}
 
+    def results(self, inputs: Variables) -> list[Result]:
+        return [Result(inputs[0].dtype, 2 + len(self.patch_shape))]
+
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [(shapes[0][0], *shapes[-1][1:])]
 
@@ -123,7 +156,7 @@ class CropGradImage(LinearCropOp):
     def gradients(self, inputs: Variables, upstream: TensorVariable) -> Variables:
         dy, geometry = inputs[0], self.geometry(inputs)
         return [
-            self.relative(Crop)(upstream, *geometry),
+            self.crop(self.orders, upstream, geometry, dy),
             *self.geometry_gradients(self.orders, upstream, geometry, dy),
         ]
 
@@ -140,7 +173,7 @@ class CropGradGeometry(CropOp):
         return super().options() | {"by_location": LOCATION in self.wanted}
 
     def results(self, inputs: Variables) -> list[Result]:
-        return [Result(inputs[0].dtype, 2)] * len(self.wanted)
+        return [Result(inputs[0].dtype, inputs[1].ndim)] * len(self.wanted)
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [shapes[1]] * len(self.wanted)
@@ -156,10 +189,10 @@ class CropGradGeometry(CropOp):
             if is_disconnected(cotangent):
                 continue
             for axis, orders in enumerate(_raised(_plain(len(self.patch_shape)), by)):
-                weight = pt.shape_padright(cotangent[:, axis].astype(x.dtype), x.ndim - 1)
-                crop = self.relative(Crop, orders=orders)
-                patch = crop(x, *geometry)
-                terms.append([*crop.gradients([x, *geometry], weight * dy), weight * patch])
+                weight = pt.shape_padright(cotangent[..., axis].astype(x.dtype), x.ndim - 1)
+                patch = self.crop(orders, x, geometry, dy)
+                gradients = patch.owner.op.gradients(patch.owner.inputs, weight * dy)
+                terms.append([*gradients, weight * patch])
         totals = [pt.add(*column) for column in zip(*terms, strict=True)]
         return [*totals[:3], *(disconnected_type() for _ in geometry[2:]), totals[3]]
 
@@ -178,7 +211,7 @@ class CropWindow(NativeOp):
         return {2: Index(least=1, most=lambda inputs, outputs: 2**63 - 1)}
 
     def results(self, inputs: Variables) -> list[Result]:
-        return [Result("int64", 2)] * 2
+        return [Result("int64", inputs[0].ndim)] * 2
 
     def output_shapes(self, shapes: list[SymbolicShape]) -> list[SymbolicShape]:
         return [shapes[0]] * 2
@@ -193,6 +226,19 @@ class CropWindow(NativeOp):
 _PER_AXIS = "(batch, spatial axes)"
 
 
+def _geometry(args: Arguments, location: Any, scale: Any, window: Any = None) -> Variables:
+    """Location, scale, and any start and stop. All have an axis of glimpses, or none does."""
+    centres = args.tensor("location", location, ANY_RANK, _PER_AXIS)
+    form = ([3], "(batch, glimpses, spatial axes)") if centres.ndim > 2 else ([2], _PER_AXIS)
+    tensors = [args.tensor("location", centres, *form), args.tensor("scale", scale, *form)]
+    if window is not None:
+        if not is_sequence(window) or len(window) != 2:
+            raise args.error(TypeError, "window", "be a pair (start, stop)", window)
+        for name, bound in zip(("start", "stop"), window, strict=True):
+            tensors.append(args.index_tensor(f"window's {name}", bound, *form))
+    return tensors
+
+
 def attention_crop(
     x: TensorLike,
     location: TensorLike,
@@ -200,6 +246,8 @@ def attention_crop(
     patch_shape: Ints,
     *,
     window: tuple[TensorLike, TensorLike] | None = None,
+    normalize: bool = False,
+    channels_last: bool = False,
 ) -> TensorVariable:
     """Crop and zoom with Gaussian weights, differentiably in the image, the place and the zoom.
 
@@ -213,24 +261,30 @@ def attention_crop(
         ``(batch, channels, *spatial)``, with ``D`` = 1, 2 or 3 spatial axes.
     location : tensor_like
         ``(batch, D)``: the patch's centre as a pixel index. The middle is ``(size - 1) / 2``.
+        With ``(batch, glimpses, D)``, each image is cropped several times without being copied.
     scale : tensor_like
-        ``(batch, D)``: patch pixels per input pixel, so below 1 zooms out.
+        Like `location`: patch pixels per input pixel, so below 1 zooms out.
     patch_shape : int or sequence of int
         The patch's size: one number, or one per spatial axis.
     window : (start, stop), optional
-        Two integer ``(batch, D)`` arrays that limit each sample to ``start <= i < stop``, as from
+        Two integer arrays like `location` that limit each crop to ``start <= i < stop``, as from
         `crop_window`, or for images of different sizes padded into one batch.
+    normalize : bool
+        Make each patch pixel's weights sum to 1 inside the image and the window, so that a constant
+        image gives a constant patch. A pixel that no weight reaches is 0, as are its derivatives.
+    channels_last : bool
+        Whether `x` and the result have their channels last.
 
     Returns
     -------
     TensorVariable
-        ``(batch, channels, *patch_shape)``.
+        ``(batch, channels, *patch_shape)``, or ``(batch, glimpses, channels, *patch_shape)``.
 
     Notes
     -----
-    Weights are not renormalised, so a patch off the image is zero. A non-finite `location` or
-    `scale`, or ``scale <= 0``, makes that sample's patch and gradients NaN without raising, so
-    that a sampler can reject the proposal.
+    Without `normalize`, a patch fades to zero at the image's edge. A non-finite `location` or
+    `scale`, or ``scale <= 0``, makes that crop's patch and gradients NaN without raising, so that a
+    sampler can reject the proposal.
 
     At ``scale == 1`` an aligned crop is not the identity: it blurs with the taps (0.108, 0.798,
     0.108). The derivative in `scale` has a kink there and is taken from below. A constant image's
@@ -247,25 +301,82 @@ def attention_crop(
     [[[0.108, 0.798, 0.108]]]
     """
     args = Arguments("attention_crop")
-    data = args.tensor("x", x, range(3, 6), "(batch, channels, *spatial)")
-    rank = data.ndim - 2
-    inputs = promote(
-        data,
-        args.tensor("location", location, [2], _PER_AXIS),
-        args.tensor("scale", scale, [2], _PER_AXIS),
-    )
-    if window is not None:
-        if not is_sequence(window) or len(window) != 2:
-            raise args.error(TypeError, "window", "be a pair (start, stop)", window)
-        for name, bound in zip(("start", "stop"), window, strict=True):
-            inputs.append(args.index_tensor(f"window's {name}", bound, [2], _PER_AXIS))
+    channels_last = args.flag("channels_last", channels_last)
+    data = spatial_data(args, x, channels_last)
+    geometry, rank = _geometry(args, location, scale, window), data.ndim - 2
     op = Crop(
         function=args.function,
         patch_shape=args.integers("patch_shape", patch_shape, rank, least=1),
         windowed=window is not None,
+        normalize=args.flag("normalize", normalize),
         orders=_plain(rank),
     )
-    return op(*inputs)
+    # The kernels read an image with any strides, so this moves no pixel that they do not reach.
+    data = pt.moveaxis(data, -1, 1) if channels_last else data
+    patch = op(*promote(data, *geometry[:2]), *geometry[2:])
+    return pt.moveaxis(patch, -1 - rank, -1) if channels_last else patch
+
+
+def attention_paste(
+    patch: TensorLike,
+    location: TensorLike,
+    scale: TensorLike,
+    image_shape: Sizes,
+    *,
+    window: tuple[TensorLike, TensorLike] | None = None,
+    normalize: bool = False,
+    channels_last: bool = False,
+) -> TensorVariable:
+    """Spread a patch over a blank image with the weights of `attention_crop`, as DRAW writes.
+
+    This is the cropper's adjoint: ``(attention_paste(p, ...) * x).sum()`` equals
+    ``(p * attention_crop(x, ...)).sum()``. So the patch's total is kept, and not its brightness,
+    which is multiplied by about ``scale.prod(-1)``.
+
+    Parameters
+    ----------
+    patch : tensor_like
+        ``(batch, channels, *patch_shape)``, with ``D`` = 1, 2 or 3 spatial axes. If `location` has
+        an axis of glimpses, ``(batch, glimpses, channels, *patch_shape)``, and these are summed.
+    location, scale, window, normalize
+        As for `attention_crop`.
+    image_shape : int or sequence of int
+        The image's spatial sizes. They may be symbolic, as ``x.shape[2:]`` is.
+    channels_last : bool
+        Whether `patch` and the result have their channels last.
+
+    Returns
+    -------
+    TensorVariable
+        ``(batch, channels, *image_shape)``. An image is NaN if any glimpse's geometry is unusable.
+
+    Examples
+    --------
+    >>> import pytensor_ops as po
+    >>> po.attention_paste([[[1.0]]], [[3.0]], [[1.0]], 6).eval().round(3).tolist()
+    [[[0.0, 0.0, 0.108, 0.798, 0.108, 0.0]]]
+    """
+    args = Arguments("attention_paste")
+    channels_last = args.flag("channels_last", channels_last)
+    geometry = _geometry(args, location, scale, window)
+    leading = geometry[0].ndim - 1
+    layout = "*spatial, channels" if channels_last else "channels, *spatial"
+    layout = f"(batch, {'glimpses, ' * (leading - 1)}{layout})"
+    data = args.tensor("patch", patch, range(leading + 2, leading + 5), layout)
+    data = pt.moveaxis(data, -1, leading) if channels_last else data
+    sizes = data.type.shape[leading + 1 :]
+    op = CropGradImage(
+        function=args.function,
+        patch_shape=tuple(_UNKNOWN if size is None else size for size in sizes),
+        windowed=window is not None,
+        normalize=args.flag("normalize", normalize),
+        orders=_plain(len(sizes)),
+    )
+    extents = new_sizes(args, "image_shape", image_shape, [0] * len(sizes))
+    with wide_integers():
+        shape = pt.stack([0, sizes_of(data)[leading], *extents])  # The batch size is not read.
+    image = op(*promote(data, *geometry[:2]), *geometry[2:], shape)
+    return pt.moveaxis(image, 1, -1) if channels_last else image
 
 
 def _window_rank(args: Arguments, patch_shape: Any, tensors: Variables) -> int:
@@ -304,7 +415,7 @@ def crop_window(
     Returns
     -------
     start, stop : TensorVariable
-        int64, ``(batch, D)``: the `window` argument of `attention_crop`.
+        int64, with the shape of `location`: the `window` argument of `attention_crop`.
 
     Examples
     --------
@@ -315,10 +426,7 @@ def crop_window(
     """
     args = Arguments("crop_window")
     inputs = [
-        *promote(
-            args.tensor("location", location, [2], _PER_AXIS),
-            args.tensor("scale", scale, [2], _PER_AXIS),
-        ),
+        *promote(*_geometry(args, location, scale)),
         args.index_tensor("image_shape", image_shape, [1, 2], f"(spatial axes,) or {_PER_AXIS}"),
     ]
     rank = _window_rank(args, folded(patch_shape), inputs)

@@ -10,7 +10,16 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests.support import reference
 from tests.support import strategies as some
-from tests.support.backends import PERFORM, TOLERANCE, assert_close, graph_of, symbols
+from tests.support.backends import (
+    FRAMEWORK,
+    PERFORM,
+    TOLERANCE,
+    Backend,
+    assert_close,
+    graph_of,
+    named,
+    symbols,
+)
 from tests.support.family import family
 
 
@@ -32,17 +41,42 @@ FAMILIES = [
         adjust=over_the_image,
         patch_shape=(3, 4),
     ),
+    family(
+        "paste",
+        po.attention_paste,
+        reference.attention_paste,
+        (2, 2, 3, 2, 2),
+        (2, 2, 2),
+        (2, 2, 2),
+        per_sample=3,
+        adjust=over_the_image,
+        image_shape=(5, 4),
+        normalize=True,
+        channels_last=True,
+    ),
 ]
-LARGE = {"crop": (partial(po.attention_crop, patch_shape=30), (3, 12, 50, 50), (3, 2), (3, 2))}
+LARGE = {
+    "crop": (partial(po.attention_crop, patch_shape=30), (3, 12, 50, 50), (3, 2), (3, 2)),
+    "paste": (
+        lambda patch, at, zoom: po.attention_paste(
+            patch, at + 20, abs(zoom), (50, 50), normalize=True
+        ),
+        (3, 4, 12, 20, 20),
+        (3, 4, 2),
+        (3, 4, 2),
+    ),
+}
 
 
 def other_graphs(dtype):
     yield graph_of(lambda v: list(po.crop_window([9], v, v, [2])), np.ones((3, 1), dtype))
 
 
-def check(backend, patch_shape, *values):
+def check(backend, patch_shape, *values, **options):
     def with_window(crop):
-        return lambda x, at, zoom, *window: crop(x, at, zoom, patch_shape, window=window or None)
+        return lambda x, at, zoom, *window: crop(
+            x, at, zoom, patch_shape, window=window or None, **options
+        )
 
     crops = map(with_window, (po.attention_crop, reference.attention_crop))
     backend.check(*crops, *values, least_scale=1)
@@ -82,6 +116,116 @@ def test_random(device, data, rank, dtype, windowed):
     values = [data.draw(some.arrays(shape, dtype)), *sample(rng, dtype, shape, scales)[1:]]
     patch = data.draw(some.per_axis(st.integers(1, 40 // rank), rank))
     check(device, patch, *values, *(some_window(rng, shape) if windowed else ()))
+
+
+def in_glimpses(values, count):
+    """Arrays for `count` times the batch, as that many glimpses of each image."""
+    return [v.reshape(len(v) // count, count, v.shape[1]) for v in values]
+
+
+@given(st.data(), st.integers(1, 3), some.dtypes, st.booleans(), st.booleans())
+def test_random_options(device, data, rank, dtype, windowed, channels_last):
+    rng = np.random.default_rng(data.draw(st.integers(0, 999)))
+    batch, glimpses, channels = (data.draw(st.sampled_from([1, 2, 3])) for _ in range(3))
+    sizes, patch = (data.draw(some.per_axis(st.integers(1, n // rank), rank)) for n in (40, 18))
+    shape = (batch * glimpses, channels, *sizes)
+    scales = data.draw(st.sampled_from([(0.05, 0.3), (0.3, 2), (1, 1)]))
+    geometry = [
+        *sample(rng, dtype, shape, scales)[1:],
+        *(some_window(rng, shape) if windowed else ()),
+    ]
+    x = data.draw(some.arrays(some.data_shape(batch, channels, sizes, channels_last), dtype))
+    options = dict(normalize=data.draw(st.booleans()), channels_last=channels_last)
+    check(device.once(), patch, x, *in_glimpses(geometry, glimpses), **options)
+
+
+@pytest.mark.parametrize("mode", named("cuda-mode", "native-mode", FRAMEWORK))
+def test_glimpses_in_their_own_windows(mode, rng):
+    x, *geometry = sample(rng, "float64", (6, 2, 12, 9))
+    values = [x[:2], *in_glimpses(geometry, 3), np.array([[12, 9], [7, 5]])]
+
+    def ours(x, at, zoom, sizes):
+        window = po.crop_window(sizes, at, zoom, (4, 3), cutoff=0)
+        return po.attention_crop(x, at, zoom, (4, 3), window=window, normalize=True)
+
+    bounds = po.crop_window(values[3].repeat(3, 0), *geometry, (4, 3), cutoff=0)
+    window = in_glimpses([bound.eval(mode=PERFORM.mode) for bound in bounds], 3)
+    Backend(mode).check(
+        ours,
+        lambda *v: reference.attention_crop(*v[:3], (4, 3), window=window, normalize=True),
+        *values,
+    )
+
+
+def test_normalized_second_derivatives_in_a_window(device, rng):
+    window = np.ones((2, 1), int), np.full((2, 1), 4)
+    values = rng.standard_normal((2, 2, 5)), np.array([[0.7], [3.2]]), np.array([[0.6], [1.7]])
+    build = partial(po.attention_crop, patch_shape=3, window=window, normalize=True)
+    report = po.check_op(build, *values, modes=[device.mode])
+    assert set(report.values()) == {"passed"}, report
+
+
+@pytest.mark.parametrize("scale", [1e-44, 0.1, 1, 3])
+def test_a_constant_image_gives_a_constant_patch_where_it_is_reached(device, dtype, scale):
+    x, location = np.full((2, 1, 9, 9), 5, dtype), np.array([[0, 8.2], [4, 1e3]], dtype)
+    scales = np.array([[scale, scale], [1, 1]], dtype)
+    build = partial(po.attention_crop, patch_shape=3, normalize=True)
+    for y, dx, *slopes in device.run_pass(build, x, location, scales, upstream=x[..., :3, :3]):
+        np.testing.assert_allclose(y[0], 5, rtol=1e-6)
+        np.testing.assert_allclose(np.array(slopes)[:, 0], 0, atol=1e-3)
+        assert not y[1].any() and not dx[1].any() and not np.array(slopes)[:, 1].any()
+
+
+def test_an_unusable_glimpse_spoils_its_patch_and_its_image(device, rng):
+    x, *geometry = sample(rng, "float64", (6, 2, 9))
+    location, scale = in_glimpses(geometry, 3)
+    scale[1, 1] = -1
+    build, upstream = partial(po.attention_crop, patch_shape=4), np.ones((2, 3, 2, 4))
+    for y, dx, *slopes in device.run_pass(build, x[:2], location, scale, upstream=upstream):
+        for result in (y, *slopes):
+            assert (np.isnan(result.reshape(2, 3, -1)) == (scale < 0)).all()
+        assert np.isfinite(dx[0]).all() and np.isnan(dx[1]).all()
+
+
+def test_no_glimpses_paste_a_blank_image(device):
+    values = np.ones((2, 0, 3, 4)), np.ones((2, 0, 1)), np.ones((2, 0, 1))
+    for image in device.run(partial(po.attention_paste, image_shape=5), *values):
+        np.testing.assert_array_equal(image, np.zeros((2, 3, 5)), strict=True)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_pasting_is_the_adjoint_of_cropping(device, rng, rank):
+    x, *geometry = sample(rng, "float64", shape := (2, 3, 9, 8, 7)[: 2 + rank])
+    patch = rng.standard_normal(shape[:2] + (4,) * rank)
+    window = np.full((2, rank), 1), np.full((2, rank), 6)
+
+    def both(x, patch, *geometry):
+        pasted = po.attention_paste(patch, *geometry, x.shape[2:], window=window)
+        return [
+            (pasted * x).sum(),
+            (po.attention_crop(x, *geometry, 4, window=window) * patch).sum(),
+        ]
+
+    for one, other in device.run(both, x, patch, *geometry):
+        assert one != 0 and one == pytest.approx(other, rel=1e-12)
+
+
+def test_bad_paste(device):
+    def paste(patch, location, size):
+        return po.attention_paste(patch, location, location, size)
+
+    good = [np.ones((2, 1, 3)), np.ones((2, 1)), np.array(5)]
+    for index, bad, message in [
+        (0, np.ones((2, 1, 0)), "patch must have no empty spatial axis, got shape (2, 1, 0)"),
+        (1, np.ones((3, 1)), "location must have shape (2, 1), got (3, 1)"),
+    ]:
+        values = [*good[:index], bad, *good[index + 1 :]]
+        device.check_error(paste, good, values, f"attention_paste: {message}")
+    function = device.function(inputs := symbols(good), paste(*inputs))
+    with pytest.raises(ValueError, match="image_shape must be at least 1, but is not on spatial"):
+        function(*good[:2], -1)
+    with pytest.raises(TypeError, match=r"patch must have 4 to 6 dimensions, \(batch, glimpses, c"):
+        paste(good[0], np.ones((2, 4, 1)), 5)
 
 
 @pytest.mark.parametrize("index", [1, 2])

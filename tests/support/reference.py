@@ -216,7 +216,8 @@ def lrn(x, size=5, *, alpha=1e-4, beta=0.75, k=1.0, channels_last=False):
     return last(x * base**-beta, channels_last), pullback
 
 
-def _dense_crop(x, location, scale, patch_shape, window, transposed_to=None):
+def _dense_crop(x, location, scale, patch_shape, window, sigmas, transposed_to=None):
+    """With `sigmas`, the weights within that distance are normalised."""
     sizes = x.shape[2:] if transposed_to is None else transposed_to
     for d, (size, patch) in enumerate(zip(sizes, patch_shape, strict=True)):
         zoom, pixels = scale[:, d, None, None], np.arange(size)
@@ -229,25 +230,58 @@ def _dense_crop(x, location, scale, patch_shape, window, transposed_to=None):
             w = w * (
                 (window[0][:, d, None, None] <= pixels) & (pixels < window[1][:, d, None, None])
             )
+        if sigmas:
+            w = w * (np.abs((apart / sigma).real) <= sigmas)
+            w = w / np.where(w.real.any(2), w.sum(2), 1)[..., None]
         w = w if transposed_to is None else w.mT
         x = np.moveaxis(np.einsum("nji,n...i->n...j", w, np.moveaxis(x, 2 + d, -1)), -1, 2 + d)
     return x
 
 
-def attention_crop(x, location, scale, patch_shape, *, window=None):
+def attention_crop(
+    x, location, scale, patch_shape, *, window=None, normalize=False, channels_last=False
+):
     """The dense formula. Its derivatives in the geometry are by complex steps, so exact."""
-    x, location, scale = (v.astype(float) for v in (x, location, scale))
-    patch_shape = per_axis(patch_shape, x.ndim - 2)
+    sigmas = normalize and {4: 6.5, 8: 9.5}[x.itemsize]
+    rank, (batch, *glimpses, _) = x.ndim - 2, location.shape
+    patch_shape = per_axis(patch_shape, rank)
+    # Each glimpse gets a copy of its image.
+    x = first(x, channels_last).astype(float).repeat(math.prod(glimpses), axis=0)
+    location, scale = (v.astype(float).reshape(-1, rank) for v in (location, scale))
+    window = None if window is None else [v.reshape(-1, rank) for v in window]
+    options = patch_shape, window, sigmas
 
     def pullback(dy):
-        gradients = [_dense_crop(dy, location, scale, patch_shape, window, x.shape[2:])]
+        dy = first(dy.reshape(len(x), *dy.shape[-1 - rank :]), channels_last)
+        dx = _dense_crop(dy, location, scale, *options, x.shape[2:])
+        dx = dx.reshape(batch, math.prod(glimpses), *x.shape[1:]).sum(1)
+        gradients = [last(dx, channels_last)]
         for by_location in (True, False):
             columns = []
-            for step in np.eye(x.ndim - 2) * 1e-100j:
+            for step in np.eye(rank) * 1e-100j:
                 moved = (location + step, scale) if by_location else (location, scale + step)
-                change = _dense_crop(x, *moved, patch_shape, window).imag * 1e100
+                change = _dense_crop(x, *moved, *options).imag * 1e100
                 columns.append((change * dy).sum(tuple(range(1, x.ndim))))
-            gradients.append(np.stack(columns, 1))
+            gradients.append(np.stack(columns, 1).reshape(batch, *glimpses, rank))
         return gradients
 
-    return _dense_crop(x, location, scale, patch_shape, window), pullback
+    y = last(_dense_crop(x, location, scale, *options), channels_last)
+    return y.reshape(batch, *glimpses, *y.shape[1:]), pullback
+
+
+def attention_paste(patch, location, scale, image_shape, *, channels_last=False, **options):
+    """The cropper's pullback, whose own is the cropper."""
+    rank = location.shape[-1]
+    if channels_last:
+        shape, sizes = (len(patch), *image_shape, patch.shape[-1]), patch.shape[-1 - rank : -1]
+    else:
+        shape, sizes = (len(patch), patch.shape[-1 - rank], *image_shape), patch.shape[-rank:]
+
+    def crop(x):
+        return attention_crop(x, location, scale, sizes, channels_last=channels_last, **options)
+
+    def pullback(upstream):
+        y, back = crop(upstream)
+        return [y, *back(patch)[1:]]
+
+    return crop(np.zeros(shape, patch.dtype))[1](patch)[0], pullback

@@ -46,8 +46,9 @@ class Band {
   // Elements of memory that `fill` needs for each order.
   i64 size() const { return checked_product(round_up(patch(), kStrip), pitch_); }
 
-  // Writes the weights for each of `count` orders, `size()` apart.
-  void fill(T* weights, const Order* orders, int count) const {
+  // Writes the weights for each of the orders, `size()` apart.
+  template <bool kNormalize>
+  void fill(T* weights, const Orders& orders) const {
     constexpr int N = kStrip;
     const double m = std::min(scale_, 1.0), zoom = 1 / std::max(scale_, 1.0);
     const i64 apart = size();
@@ -68,14 +69,21 @@ class Band {
                              splat(-kLimit));
         }
         gaussian<N, T>(u, g);
-        for (int o = 0; o < count; ++o) {
+        for (int o = 0; o < orders.count; ++o) {
           PO_EACH(v) {
+            const Order order = orders.of[o];
             const Vec<T> value =
-                weight(orders[o], rows[v], steps[v], u[v], g[v] * T(0.79788456080286535588));
+                kNormalize
+                    ? bell_derivative(order, u[v], g[v], T(scale_), steps[v] + rows[v].distance,
+                                      rows[v].pull)
+                    : weight(order, rows[v], steps[v], u[v], g[v] * T(0.79788456080286535588));
             store(weights + o * apart + (j + v) * pitch_ + i, value);
           }
         }
       }
+    }
+    for (i64 j = 0; kNormalize && j < patch(); ++j) {
+      normalize(weights + j * pitch_, rows_[j].size(), orders.count, apart);
     }
   }
 
@@ -88,6 +96,26 @@ class Band {
     T middle, distance, u;  // The middle pixel, its distance from `location`, and its u.
     T pull;
   };
+
+  // One row's ladder of `count` orders.
+  static void normalize(T* row, i64 length, int count, i64 apart) {
+    Vec<T> sums[kMostOrders] = {};
+    PO_UNROLL for (int o = 0; o < kMostOrders; ++o) {
+      if (o >= count) break;
+      for_each_vector<T>(length,
+                         [&](i64 i, auto lanes) { sums[o] += load(row + o * apart + i, lanes); });
+      sums[o] = across_lanes<T>(sums[o], [](Vec<T> a, Vec<T> b) { return a + b; });
+    }
+    for (i64 i = 0; i < length; i += kLanes<T>) {
+      Vec<T> ladder[kMostOrders];
+      PO_UNROLL for (int o = 0; o < kMostOrders; ++o) ladder[o] =
+          o < count ? load(row + o * apart + i) : Vec<T>{};
+      divide_ladder(ladder, sums);
+      PO_UNROLL for (int o = 0; o < kMostOrders; ++o) {
+        if (o < count) store(row + o * apart + i, ladder[o]);
+      }
+    }
+  }
 
   double offset(i64 j) const { return j - (patch() - 1) / 2.0; }
 

@@ -1,4 +1,4 @@
-// The cropper's work on some channels of one sample.
+// The cropper's work on some channels of one crop.
 //
 // It computes a banded weight matrix per axis (band.h) and applies them one axis at a time to the
 // region that they reach. Stage d is [channel][patch axes before d][region axes from d on]; the
@@ -41,20 +41,20 @@ using Strides = std::array<i64, kMostRank + 1>;
 template <class T>
 class Chain {
  public:
-  Chain(const po_call& call, const Params& params, const Shape& x)
-      : call_(call), params_(params), x_(x), last_(params_.rank - 1) {}
+  Chain(const po_call& call, const Problem& problem)
+      : call_(call), problem_(problem), last_(problem_.rank - 1) {}
 
-  // Places the bands for a sample. False if its geometry is not usable.
+  // Places the bands for crop n. False if its geometry is not usable.
   bool place(i64 n) {
     for (int d = 0; d <= last_; ++d) {
       const double location = element<T>(call_.inputs[1], n, d),
                    scale = element<T>(call_.inputs[2], n, d);
       if (!usable(location, scale)) return false;
-      Range window{0, x_[d + 2]};
-      if (params_.windowed) {
+      Range window{0, problem_.x[d + 2]};
+      if (problem_.windowed) {
         window = {element<i64>(call_.inputs[3], n, d), element<i64>(call_.inputs[4], n, d)};
       }
-      bands_[d].place(location, scale, params_.patch[d], window);
+      bands_[d].place(location, scale, problem_.patch[d], window);
     }
     return true;
   }
@@ -64,24 +64,24 @@ class Chain {
                        [](auto& band) { return band.reach().size() > 0; });
   }
 
-  // `orders(d)` points to `count` orders for axis d. The chain applies the first.
-  template <class Orders>
-  void compute_weights(int count, const Orders& orders) {
+  // With `orders` for each axis.
+  void compute_weights(const Orders* orders) {
     for (int d = 0; d <= last_; ++d) {
-      T* weights = weight_memory_[d].get(checked_product(count, bands_[d].size()));
-      bands_[d].fill(weights, orders(d), count);
-      weights_[d] = weights;
+      T* weights = weight_memory_[d].get(checked_product(orders[d].count, bands_[d].size()));
+      problem_.normalize ? bands_[d].template fill<true>(weights, orders[d])
+                         : bands_[d].template fill<false>(weights, orders[d]);
+      weights_[d] = weights + orders[d].applied * bands_[d].size();
     }
   }
 
   // As many as keep the stages in cache.
   i64 channels_at_once() const {
-    return std::max(1.0, kStageBytes / sizeof(T) / (params_.patch[0] * inner(0)));
+    return std::max(1.0, kStageBytes / sizeof(T) / (problem_.patch[0] * inner(0)));
   }
 
   void crop(const T* x, const Strides& strides, i64 channels, T* y) {
     forward(x, strides, channels);
-    const i64 width = outer(last_), patch = params_.patch[last_];
+    const i64 width = outer(last_), patch = problem_.patch[last_];
     T* result = patch_.get(patch * padded(width));
     gather<T>(bands_[last_], weights_[last_], {stages_[last_], padded(width)},
               {result, padded(width)}, width);
@@ -91,9 +91,27 @@ class Chain {
   // Writes only the region that the bands reach.
   void spread_back(const T* dy, i64 channels, T* dx, const Strides& strides) {
     channels_ = channels;
-    dx += corner(strides);
-    const T* upstream = back_through_last(stage_patch(dy), dx, strides[0]);
-    for (int d = last_ - 1; d >= 0; --d) upstream = back_through(d, upstream, dx, strides);
+    spread_to(dy, dx + corner(strides), strides);
+  }
+
+  // The same, but adds to what is there.
+  void add_back(const T* dy, i64 channels, T* dx, const Strides& strides) {
+    channels_ = channels;
+    Strides dense{size(0) * inner(0)};
+    for (int d = 0; d <= last_; ++d) dense[d + 1] = inner(d);
+    T* const region = region_.get(checked_product(channels, dense[0]));
+    spread_to(dy, region, dense);
+    const i64 width = size(last_), rows = last_ > 0 ? size(last_ - 1) : 1,
+              planes = last_ > 1 ? size(0) : 1;
+    const T* from = region;
+    for (i64 plane = 0; plane < channels * planes; ++plane) {
+      T* to = dx + corner(strides) + plane / planes * strides[0] + plane % planes * strides[1];
+      for (i64 row = 0; row < rows; ++row, from += width, to += strides[last_]) {
+        for_each_vector<T>(width, [=](i64 i, auto count) {
+          store(to + i, load(to + i, count) + load(from + i, count), count);
+        });
+      }
+    }
   }
 
   // Adds each axis's gradients, for the `Sets` orders after the first, to totals[axis][set].
@@ -126,7 +144,7 @@ class Chain {
 
   // Stage d is (outer, size, inner), and stage d + 1 is (outer, patch, inner).
   i64 outer(int d) const {
-    return d == 0 ? channels_ : checked_product(outer(d - 1), params_.patch[d - 1]);
+    return d == 0 ? channels_ : checked_product(outer(d - 1), problem_.patch[d - 1]);
   }
   i64 inner(int d) const { return d == last_ ? 1 : size(d + 1) * inner(d + 1); }
 
@@ -140,7 +158,7 @@ class Chain {
   // that make up an axis other than the last. Stage 0 is the image, with its own strides.
   template <class Body>
   void for_each_slab(int d, const Strides& strides, const Body& body) const {
-    const i64 count = outer(d), width = inner(d), patch = params_.patch[d];
+    const i64 count = outer(d), width = inner(d), patch = problem_.patch[d];
     for (i64 o = 0; o < count; ++o) {
       if (d > 0) {
         body(o * size(d) * width, width, o * patch * width, width);
@@ -181,10 +199,15 @@ class Chain {
   }
 
   const T* stage_patch(const T* dy) {
-    const i64 width = outer(last_), patch = params_.patch[last_];
+    const i64 width = outer(last_), patch = problem_.patch[last_];
     T* turned = patch_.get(patch * padded(width));
     transpose(turned, padded(width), dy, patch, width, patch);
     return turned;
+  }
+
+  void spread_to(const T* dy, T* region, const Strides& strides) {
+    const T* upstream = back_through_last(stage_patch(dy), region, strides[0]);
+    for (int d = last_ - 1; d >= 0; --d) upstream = back_through(d, upstream, region, strides);
   }
 
   // These two return the gradient of the stage before, which for stage 0 they write to dx.
@@ -209,8 +232,7 @@ class Chain {
   }
 
   const po_call& call_;
-  const Params params_;
-  const Shape& x_;
+  const Problem& problem_;
   const int last_;
   Band<T> bands_[kMostRank];
   const T *weights_[kMostRank], *stages_[kMostRank];

@@ -18,13 +18,17 @@ def _usable(fw: Framework, location: Array, scale: Array) -> Array:
 
 
 def _matrix(
-    fw: Framework, size: int, patch: int, order: tuple[int, int], geometry: Sequence[Array]
+    fw: Framework,
+    size: int,
+    patch: int,
+    order: tuple[int, int],
+    geometry: Sequence[Array],
+    normalize: bool,
 ) -> tuple[Array, Array]:
     """One axis's (batch, patch, size) weights or a derivative of them, and where they reach."""
     xp, dtype, wide = fw.xp, geometry[0].dtype, fw.dtype("float64")
     columns = [column[:, None, None] for column in geometry]
-    usable, full = _usable(fw, *columns[:2]), (len(geometry[0]), patch, size)
-    at = [xp.broadcast_to(fw.cast(xp.where(usable, v, 1), wide), full) for v in columns[:2]]
+    at = [fw.cast(xp.where(_usable(fw, *columns[:2]), v, 1), wide) for v in columns[:2]]
     pixel = fw.array(np.arange(size), at[0])
     offset = fw.cast(fw.array(np.arange(patch)[:, None] - (patch - 1) / 2, at[0]), wide)
 
@@ -39,10 +43,19 @@ def _matrix(
 
     def weight(location: Array, scale: Array) -> Array:
         z, sharpness = distance(location, scale)
-        return xp.exp(-0.5 * xp.where(reached, z, 0) ** 2) * sharpness / math.sqrt(2 * math.pi)
+        bell = xp.where(reached, xp.exp(-0.5 * xp.where(reached, z, 0) ** 2), 0)
+        if normalize:
+            return bell / xp.where(reached.any(2), bell.sum(2), 1)[..., None]
+        return bell * sharpness / math.sqrt(2 * math.pi)
 
     def derivative(of: Callable[..., Array], by: int) -> Callable[..., Array]:
-        return lambda *at: fw.pullback(of, *at)(xp.ones_like(at[0]))[by]
+        """The pullback's pullback, since each crop's one number moves all of its weights."""
+
+        def pushed(*at: Array) -> Array:
+            back, ones = fw.pullback(of, *at), xp.ones_like(at[0])
+            return fw.pullback(lambda seed: back(seed)[by], xp.zeros_like(of(*at)))(ones)[0]
+
+        return pushed
 
     function: Callable[..., Array] = weight
     for by in [crop.LOCATION] * order[0] + [crop.SCALE] * order[1]:
@@ -50,49 +63,61 @@ def _matrix(
     return fw.cast(xp.where(reached, function(*at), 0), dtype), reached
 
 
-def _blank(fw: Framework, x: Array, sizes: Shape, geometry: Sequence[Array]) -> Array:
-    """x, with NaN for each sample whose geometry is unusable or whose window is out of range."""
+def _blank(
+    fw: Framework, x: Array, sizes: Shape, geometry: Sequence[Array], of_images: bool = False
+) -> Array:
+    """x, with NaN for each crop, or image, whose geometry is unusable or window out of range."""
     good = _usable(fw, *geometry[:2])
     if geometry[2:]:
         start, stop = geometry[2:]
         good = good & (start >= 0) & (start <= stop) & (stop <= fw.array(np.array(sizes), x))
-    return fw.xp.where(good.all(1).reshape(-1, *[1] * (x.ndim - 1)), x, math.nan)
+    good = good.all(-1)
+    good = good.all(1) if of_images and good.ndim == 2 else good
+    return fw.xp.where(good.reshape(*good.shape, *[1] * (x.ndim - good.ndim)), x, math.nan)
 
 
 def _apply(
-    fw: Framework, op: Any, orders: crop.Orders, x: Array, geometry: Sequence[Array]
+    fw: Framework, op: Any, orders: crop.Orders, x: Array, geometry: Sequence[Array], shape: Shape
 ) -> Array:
-    matrices = []
-    for d, (patch, order) in enumerate(zip(op.patch_shape, orders, strict=True)):
-        matrix, reached = _matrix(fw, x.shape[2 + d], patch, order, [v[:, d] for v in geometry])
+    """The crops, which have this shape."""
+    rank, matrices = len(orders), []
+    if geometry[0].ndim == 3:  # Each glimpse becomes a sample.
+        crops, image = shape[0] * shape[1], tuple(x.shape[1:])
+        x = fw.xp.broadcast_to(x[:, None], (*shape[:2], *image)).reshape(crops, *image)
+        geometry = [v.reshape(crops, rank) for v in geometry]
+    for d, (patch, order) in enumerate(zip(shape[-rank:], orders, strict=True)):
+        own = [v[:, d] for v in geometry]
+        matrix, reached = _matrix(fw, x.shape[2 + d], patch, order, own, op.normalize)
         matrices.append(matrix)
         # A NaN out of reach has no effect, on any axis's gradient either.
         along = [size if axis in (0, 2 + d) else 1 for axis, size in enumerate(x.shape)]
         x = fw.xp.where(reached.any(1).reshape(along), x, 0)
-    for patch, matrix in zip(op.patch_shape, matrices, strict=True):
+    for patch, matrix in zip(shape[-rank:], matrices, strict=True):
         # The axis goes to the end, so after the last they are in order again.
         x = fw.xp.moveaxis(x, 2, -1)
         rows = x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
         x = fw.matmul(rows, fw.xp.swapaxes(matrix, 1, 2)).reshape(*x.shape[:-1], patch)
-    return x
+    return x.reshape(shape)
 
 
 @formula(crop.Crop)
 def _crop(fw: Framework, op: crop.Crop, shape: Shape, x: Array, *geometry: Array) -> Array:
-    return _blank(fw, _apply(fw, op, op.orders, x, geometry), x.shape[2:], geometry)
+    return _blank(fw, _apply(fw, op, op.orders, x, geometry, shape), x.shape[2:], geometry)
 
 
 @formula(crop.CropGradImage)
 def _to_image(fw: Framework, op: Any, shape: Shape, dy: Array, *geometry: Array) -> Array:
-    dx = fw.transposed(lambda x: _apply(fw, op, op.orders, x, geometry), shape, dy)
-    return _blank(fw, dx, shape[2:], geometry)
+    dx = fw.transposed(lambda x: _apply(fw, op, op.orders, x, geometry, dy.shape), shape, dy)
+    return _blank(fw, dx, shape[2:], geometry, of_images=True)
 
 
 @formula(crop.CropGradGeometry)
 def _to_geometry(fw: Framework, op: Any, shape: Shape, x: Array, *rest: Array) -> list[Array]:
     *geometry, dy = rest
     plain = ((0, 0),) * len(op.patch_shape)
-    pullback = fw.pullback(lambda *v: _apply(fw, op, plain, x, [*v, *geometry[2:]]), *geometry[:2])
+    pullback = fw.pullback(
+        lambda *v: _apply(fw, op, plain, x, [*v, *geometry[2:]], dy.shape), *geometry[:2]
+    )
     return [
         _blank(fw, g, x.shape[2:], geometry) for by, g in enumerate(pullback(dy)) if by in op.wanted
     ]
@@ -107,6 +132,7 @@ def _window(
         fw.cast(fw.array(v, location), fw.dtype("float64"))
         for v in (location, scale, sizes, np.array(op.patch_shape))
     )
+    sizes = sizes[:, None] if sizes.ndim == 2 and location.ndim == 3 else sizes
     half = patch / 2 / scale + op.cutoff * 0.5 / xp.clip(scale, None, 1)
     start = xp.where(usable, xp.minimum(xp.clip(xp.floor(location - half), 0, None), sizes - 1), 0)
     stop = xp.minimum(xp.maximum(xp.ceil(location + half), start + 1), sizes)
