@@ -9,23 +9,18 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
 
-from pytensor_ops.ops.conv import Conv
 from pytensor_ops.ops.norm import Normalize
+from pytensor_ops.rewrites.conv import private_conv
 
 
 @node_rewriter([Normalize])
 def po_fold_norm(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | None:
     norm, (y, *given) = node.op, node.inputs
-    if not y.owner or not isinstance(conv := y.owner.op, Conv) or len(fgraph.clients[y]) > 1:
+    if (conv := private_conv(fgraph, y)) is None:
         return None
     x, *filters = y.owner.inputs
     axes = (0, y.ndim - 1, 1, 0) if conv.channels_last else (0, 1, 1, y.ndim - 2)
-    is_plain = not norm.own and not conv.activation
-    if (
-        not is_plain
-        or norm.axes != axes
-        or not all(isinstance(v, Constant) for v in given + filters)
-    ):
+    if norm.own or norm.axes != axes or not all(isinstance(v, Constant) for v in given + filters):
         return None
     w, *old_bias = (v.data for v in filters)
     weight, bias, mean, variance, remainder = (v.data.astype("float64") for v in given)

@@ -19,7 +19,7 @@ from pytensor_ops.ops.pool import MaxPool, MaxPoolGrad
 def private_conv(fgraph: FunctionGraph, y: TensorVariable) -> Conv | None:
     """The convolution that gives y, if that has one use and nothing folded in after its sum."""
     op = y.owner.op if y.owner and len(fgraph.clients[y]) == 1 else None
-    return op if isinstance(op, Conv) and op.device == "cpu" and not op.activation else None
+    return op if type(op) is Conv and op.device == "cpu" and not op.activation else None
 
 
 def _instead_of(node: Apply, result: TensorVariable) -> Sequence[Variable]:

@@ -1,6 +1,7 @@
 """Gives a convolution the residual sum and the activation after it, for the "NATIVE" mode."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pytensor.scalar as ps
 from pytensor.compile import optdb
@@ -12,6 +13,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor_ops.ops.activations import Activation, Relu
 from pytensor_ops.ops.fused_conv import FusedConv
 from pytensor_ops.ops.gelu import Gelu
+from pytensor_ops.rewrites.constant_norm import po_fold_norm
 from pytensor_ops.rewrites.conv import private_conv
 from pytensor_ops.rewrites.fused_products import _activation
 
@@ -28,7 +30,7 @@ def po_fold_residual(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] |
     if len({(v.dtype, v.type.broadcastable) for v in (*node.inputs, total)}) > 1:
         return None
     for y, added in (node.inputs, node.inputs[::-1]):
-        if (op := private_conv(fgraph, y)) and not isinstance(op, FusedConv):
+        if op := private_conv(fgraph, y):
             return _instead_of(node, op.relative(FusedConv), [*y.owner.inputs, added])
     return None
 
@@ -36,13 +38,17 @@ def po_fold_residual(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] |
 @node_rewriter([Activation, Gelu, Relu])
 def po_fold_any_activation(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | None:
     [total] = node.inputs
-    if not (op := private_conv(fgraph, total)) or getattr(op, "then", "none") != "none":
+    op: Any = total.owner.op if total.owner and len(fgraph.clients[total]) == 1 else None
+    if not (op.then == "none" if isinstance(op, FusedConv) else private_conv(fgraph, total)):
         return None
     props = _activation(node.op)
     fused = op.relative(FusedConv, then=props.pop("activation"), **props)
     return _instead_of(node, fused, total.owner.inputs)
 
 
+# PyTensor would make each sum of a residual stream again from all the terms before it.
+_first = in2out(po_fold_norm, po_fold_residual)
+optdb.register("po_fold_residual", _first, "po_native", position=0.026)
 # After a bias and a ReLU alone, which every method takes itself, and after the norms' own fusion.
 _rewrites = in2out(po_fold_residual, po_fold_any_activation)
 optdb.register("po_finish_conv", _rewrites, "po_native", position=48.66)

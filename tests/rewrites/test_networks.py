@@ -112,6 +112,18 @@ def test_a_convolution_takes_a_residual_and_an_activation(
     assert sorted(op.then for op in native_ops(function)) == ["gelu", "relu", "silu"]
 
 
+def test_a_residual_stream_is_summed_once(rng):
+    w, statistics = rng.standard_normal((3, 3, 1, 1)), rng.uniform(1, 2, (2, 3))
+
+    def build(x):
+        for _ in range(3):
+            x = x + po.batch_norm(po.conv2d(x, w), statistics=list(statistics))
+        return [po.relu(x + 1)]
+
+    function = NATIVE_MODE.compare(build, rng.standard_normal((2, 3, 4, 5)))
+    assert [op.operation for op in native_ops(function)] == ["fused_conv"] * 3
+
+
 def test_a_residual_of_another_shape_is_an_error():
     x, added = pt.tensor4s("xa")
     function = NATIVE_MODE.compiled([x, added], po.conv2d(x, np.ones((2, 2, 1, 1))) + added)
