@@ -3,6 +3,7 @@
 
 #include "cpu_src/operation.h"
 #include "cpu_src/simd/math.h"
+#include "cpu_src/simd/prefetch.h"
 
 namespace po::activations {
 namespace {
@@ -16,6 +17,8 @@ void activate(const po_call& call, const Function& function) {
     T* const result = output_data<T>(call, 0);
     with_vector_formula<T>(function, [&](auto formula) {
       map_vectors<T>(Shape(call.inputs[0]).elements(), cycles_of(function), [=](i64 i, auto count) {
+        prefetch_at(i + kAhead<T>, x, result);
+        if (dy) prefetch_at(i + kAhead<T>, dy);
         const Vec<T> own = load(x + i, count);
         store(result + i, dy ? formula.gradient(own, load(dy + i, count)) : formula.value(own),
               count);

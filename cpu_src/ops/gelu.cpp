@@ -3,6 +3,7 @@
 
 #include "cpu_src/operation.h"
 #include "cpu_src/simd/math.h"
+#include "cpu_src/simd/prefetch.h"
 
 namespace po::gelu {
 namespace {
@@ -14,6 +15,8 @@ void apply(const po_call& call) {
   T* const result = output_data<T>(call, 0);
   const auto exp = [](Vec<T> exponent) { return exp_of_negative<T>(exponent); };
   map_vectors<T>(Shape(call.inputs[0]).elements(), 3, [=](i64 i, auto count) {
+    prefetch_at(i + kAhead<T>, x, result);
+    if (dy) prefetch_at(i + kAhead<T>, dy);
     const Vec<T> own = load(x + i, count);
     store(result + i,
           dy ? load(dy + i, count) * slope<form, T>(own, exp) : value<form, T>(own, exp), count);

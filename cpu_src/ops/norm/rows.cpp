@@ -55,11 +55,12 @@ template <class T, class Body>
 __attribute__((flatten, noinline)) void for_each_z(const Problem<T> p, i64 stack, Range sets,
                                                    const Body body) {
   const i64 length = p.view.set_size();
-  const T* const next = p.x + (length <= kBlockSize ? sets.size() * length : 0);
+  // The forward pass has just read these rows of x, so it fetches the next block.
+  const i64 ahead = p.measures && length <= kBlockSize ? sets.size() * length : kAhead<T>;
   for_each_row(p, stack, sets, [&](const Row<T> row) {
     for_each_vector<T>(length, [&](i64 j, auto count) {
       const i64 at = row.offset + j, column = row.column + j;
-      prefetch_for_later(next + at);
+      prefetch_at(at + ahead, p.x);
       Vec<T> z = row.normalized(load(p.x + at, count)) * load(p.weight + column, count) +
                  load(p.bias + column, count);
       if (p.residual) z += load(p.residual + at, count);
@@ -80,6 +81,7 @@ __attribute__((flatten, noinline)) void differentiate(const Problem<T> p, i64 st
       PairSum<T> sum;
       for_each_vector<T>(std::min(kBlockSize, length - begin), [&](i64 j, auto count) {
         const i64 at = row.offset + begin + j, column = row.column + begin + j;
+        prefetch_at(at + kAhead<T>, p.x, dz);
         const Vec<T> own = load(dz + at, count),
                      product = own * row.normalized(load(p.x + at, count));
         const Vec<T> weight = load(p.weight + column, count);
@@ -95,6 +97,7 @@ __attribute__((flatten, noinline)) void differentiate(const Problem<T> p, i64 st
     const T level = p.centered ? plain * per_value : 0, tilt = weighted * per_value;
     for_each_vector<T>(length, [&](i64 j, auto count) {
       const i64 at = row.offset + j;
+      prefetch_at(at + kAhead<T>, p.dx);
       const Vec<T> direct = load(dz + at, count) * load(p.weight + row.column + j, count);
       const Vec<T> through_statistics = row.normalized(load(p.x + at, count)) * tilt + level;
       store(p.dx + at, (direct - through_statistics) * row.inverse, count);
@@ -137,6 +140,7 @@ void rows_forward(const Problem<T>& given) {
     if (!p.y) return;
     activations::with_vector_formula<T>(p.activation, [&](auto activation) {
       for_each_z<T>(p, stack, sets, [activation, y = p.y](i64 at, auto count, Vec<T> z) {
+        prefetch_at(at + kAhead<T>, y);
         store(y + at, activation.value(z), count);
       });
     });
@@ -164,6 +168,7 @@ void rows_backward(const Problem<T>& given) {
         if constexpr (!decltype(activation)::kIsNone) {
           T* const kept = p.dresidual ? p.dresidual : p.dx;
           for_each_z<T>(p, stack, block, [=, dy = p.dy](i64 at, auto count, Vec<T> z) {
+            prefetch_at(at + kAhead<T>, dy, kept);
             store(kept + at, activation.gradient(z, load(dy + at, count)), count);
           });
           dz = kept;

@@ -25,10 +25,6 @@ struct Plan {
                              by_columns ? kMostColumns / group_width : kTileSize / view.set_size());
     sample_slabs = ceil_div(view.groups, slab_groups);
     slabs = view.stacks * view.samples * sample_slabs;
-    // The next slab starts beside this one, or else in the next sample.
-    const i64 size = slab_groups * view.set_size();
-    const bool two_fit = size * item_size <= cache_bytes() / 3;
-    to_next_slab = slabs == 1 || !two_fit ? 0 : sample_slabs > 1 ? slab_groups * group_width : size;
     if (by_columns) {
       joined_rows = row > kMostColumns / 4 ? 1 : std::min(rows_to_join(row), view.outer);
       // Few enough to be summed in T, and to leave the threads some tiles.
@@ -41,6 +37,14 @@ struct Plan {
       tile_rows = even_piece(view.outer, kTileSize / tile_inner);
       tile_channels = std::max<i64>(kTileSize / (tile_rows * tile_inner), 1);
     }
+    // Where a tile's rows are short and apart, the next row is the one to prefetch.
+    const i64 run = by_columns ? slab_groups * group_width : tile_inner,
+              usual = kAhead<char> / item_size;
+    ahead = view.outer > 1 && run < row && run <= 2 * usual ? row : usual;
+    // The next slab starts beside this one, or else in the next sample.
+    const i64 size = slab_groups * view.set_size();
+    const bool can_wait = slabs > 1 && size * item_size <= cache_bytes() / 3;
+    far_ahead = !can_wait ? ahead : sample_slabs > 1 ? slab_groups * group_width : size;
   }
 
   // Enough short rows for a long one, in whole cache lines if they fit.
@@ -51,7 +55,8 @@ struct Plan {
 
   View view;
   i64 slab_groups, sample_slabs, slabs;
-  i64 to_next_slab;  // In elements, or 0 if it should not be prefetched.
+  // How many elements ahead to prefetch. A pass over a cached x fetches the next slab's instead.
+  i64 ahead, far_ahead;
   i64 tile_rows, tile_channels, tile_inner, joined_rows = 0;
 };
 
@@ -99,13 +104,13 @@ class Slab {
   void apply() {
     set_coefficients();
     const T *const x = p_.x, *const residual = p_.residual;
-    const T* const next = x + plan_.to_next_slab;
+    const i64 ahead = plan_.ahead, far_ahead = plan_.far_ahead;
     T* const y = p_.y;
     activations::with_vector_formula<T>(p_.activation, [&](auto activation) {
       pass<3>({mean_, scale_, shift_}, [=](i64 at, auto count, const auto& c) {
-        prefetch_for_later(next + at);
+        prefetch_at(at + far_ahead, x), prefetch_at(at + ahead, y);
         Vec<T> z = (load(x + at, count) - c[0]) * c[1] + c[2];
-        if (residual) z += load(residual + at, count);
+        if (residual) z += load(residual + at, count), prefetch_at(at + ahead, residual);
         store(y + at, activation.value(z), count);
       });
     });
@@ -179,7 +184,8 @@ class Slab {
   }
 
   void measure_about(const T* pivots) {
-    pass<1>({pivots}, [x = p_.x](i64 at, auto count, const auto& c) {
+    pass<1>({pivots}, [x = p_.x, ahead = plan_.ahead](i64 at, auto count, const auto& c) {
+      prefetch_at(at + ahead, x);
       Vec<T> d = load(x + at, count) - c[0];
       if constexpr (!std::is_same_v<decltype(count), Whole>) {
         d = lane_numbers<Int<T>>() < count ? d : Vec<T>{};
@@ -212,14 +218,17 @@ class Slab {
   // Sums dz and dz * (x - mean), and returns where dz is.
   const T* sum_gradient() {
     const T *const x = p_.x, *const residual = p_.residual, *const dy = p_.dy;
+    const i64 ahead = plan_.ahead;
     T* const kept = p_.dresidual ? p_.dresidual : p_.dx;
     activations::with_vector_formula<T>(p_.activation, [&](auto activation) {
       pass<3>({mean_, scale_, shift_}, [=](i64 at, auto count, const auto& c) {
+        prefetch_at(at + ahead, x, dy);
         const Vec<T> d = load(x + at, count) - c[0];
         Vec<T> dz = load(dy + at, count);
         if constexpr (!decltype(activation)::kIsNone) {
           Vec<T> z = d * c[1] + c[2];
-          if (residual) z += load(residual + at, count);
+          if (residual) z += load(residual + at, count), prefetch_at(at + ahead, residual);
+          prefetch_at(at + ahead, kept);
           store(kept + at, dz = activation.gradient(z, dz), count);
         }
         return Pair<T>{dz, dz * d};
@@ -232,8 +241,10 @@ class Slab {
   void write_dx(const T* dz, const double* dweight, const double* dbias) {
     const T *const x = p_.x, *const weight = p_.weight + first_weight_;
     T* const dx = p_.dx;
+    const i64 ahead = plan_.ahead;
     if (!p_.own) {
       return pass<1>({scale_}, [=](i64 at, auto count, const auto& c) {
+        prefetch_at(at + ahead, dz, dx);
         store(dx + at, load(dz + at, count) * c[0], count);
       });
     }
@@ -251,6 +262,7 @@ class Slab {
       return centered * plain[g] * inverse[g * step] - remainder[g] * tilt[g * step];
     });
     pass<4>({mean_, scale_, tilt, level}, [=](i64 at, auto count, const auto& c) {
+      prefetch_at(at + ahead, x, dz, dx);
       const Vec<T> through_statistics = (load(x + at, count) - c[0]) * c[2] + c[3];
       store(dx + at, load(dz + at, count) * c[1] - through_statistics, count);
     });

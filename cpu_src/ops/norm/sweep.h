@@ -9,6 +9,7 @@
 
 #include "cpu_src/operation.h"
 #include "cpu_src/ops/activations.h"
+#include "cpu_src/simd/prefetch.h"
 
 namespace po::norm {
 
@@ -21,10 +22,6 @@ using Pair = std::array<Vec<T>, 2>;
 inline double cycles_with(const activations::Function& activation) {
   return 1 + activations::cycles_of(activation);
 }
-
-// Brings a line into L2. A pass over cached data does so for the data that comes next, since memory
-// would otherwise be idle. The address may lie outside any array.
-PO_INLINE void prefetch_for_later(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // The sum of each vector's lanes.
 template <class T>
