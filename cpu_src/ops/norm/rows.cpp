@@ -2,13 +2,14 @@
 #include "cpu_src/ops/norm/rows.h"
 
 #include "cpu_src/ops/norm/slabs.h"
-#include "cpu_src/ops/norm/sweep.h"
 
 namespace po::norm {
 namespace {
 
 // A block of rows has about this many elements, which stay in the cache and can be summed in T.
 constexpr i64 kBlockSize = 1 << 13;
+
+Tile one_row(i64 channels, i64 inner) { return {0, 1, 0, {0, channels}, inner, inner, 1}; }
 
 // The weight or the bias, with a value for each element of a sample.
 template <class T>
@@ -18,7 +19,7 @@ class PerColumn {
     if (!by_channel || view.inner == 1) return;
     const i64 channels = view.stacks * view.channels;
     copy_ = Buffer<T>(channels * view.inner + kLanes<T>);
-    spread_over_columns({0, 1, 0, {0, channels}, view.inner, view.inner, 1}, data_, copy_.get());
+    spread_over_columns(one_row(channels, view.inner), data_, copy_.get());
     data_ = copy_.get();
   }
 
@@ -157,9 +158,10 @@ void rows_backward(const Problem<T>& given) {
                                    std::min<i64>(ceil_div(view.samples, 4), 16), 512);
   const i64 shares = ceil_div(view.samples, step), width = view.channels * view.inner;
   const i64 pitch = round_up(width, kCacheLine / sizeof(T));
-  const Buffer<T> sums(view.stacks * shares * 2 * pitch);
+  const ParameterTerms terms(view, shares);
   for_each_share<T>(p, step * view.groups, [&](i64 task, i64 stack, Range sets) {
-    T* const own = sums.get() + task * 2 * pitch;
+    const Buffer<T> sums(2 * pitch);
+    T* const own = sums.get();
     std::fill_n(own, 2 * pitch, T{});
     for (i64 begin = sets.begin; begin < sets.end; begin += rows_in_a_block(view)) {
       const Range block = Range{begin, begin + rows_in_a_block(view)} & sets;
@@ -176,23 +178,10 @@ void rows_backward(const Problem<T>& given) {
       });
       differentiate<T>(p, stack, block, dz, own, own + pitch);
     }
+    sum_columns(one_row(view.channels, view.inner), own, own + pitch,
+                terms.from(task * view.channels));
   });
-
-  const Buffer<double> buffer(2 * pitch);
-  double* const totals = buffer.get();
-  for (i64 stack = 0; stack < view.stacks; ++stack) {
-    std::fill_n(totals, 2 * pitch, 0.0);
-    for (i64 share = stack * shares; share < (stack + 1) * shares; ++share) {
-      for (i64 j = 0; j < 2 * pitch; ++j) totals[j] += sums.get()[share * 2 * pitch + j];
-    }
-    for (i64 c = 0; c < view.channels; ++c) {
-      double dweight = 0, dbias = 0;
-      for (i64 j = c * view.inner; j < (c + 1) * view.inner; ++j) {
-        dweight += totals[j], dbias += totals[pitch + j];
-      }
-      p.dweight[stack * view.channels + c] = dweight, p.dbias[stack * view.channels + c] = dbias;
-    }
-  }
+  terms.add_up(p);
 }
 
 template void rows_forward(const Problem<float>&);

@@ -7,7 +7,6 @@
 #include <functional>
 #include <numeric>
 
-#include "cpu_src/ops/norm/sweep.h"
 #include "cpu_src/runtime/processor.h"
 
 namespace po::norm {
@@ -117,7 +116,8 @@ class Slab {
   }
 
   // Gives this sample's terms of dweight and dbias.
-  void differentiate(double* dweight, double* dbias) {
+  void differentiate(Sums terms) {
+    const auto [dweight, dbias] = terms;
     set_coefficients();
     const T* const dz = sum_gradient();
     const double *const plain = sums_.get(), *const weighted = plain + channels_;
@@ -307,21 +307,9 @@ void slabs_forward(const Problem<T>& p) {
 
 template <class T>
 void slabs_backward(const Problem<T>& p) {
-  const i64 channels = p.view.channels, samples = p.view.samples;
-  const i64 size = p.view.stacks * samples * channels;
-  const Buffer<double> terms(2 * size);
-  for_each_slab(p, [&](Slab<T>& slab, i64 first) {
-    slab.differentiate(terms.get() + first, terms.get() + size + first);
-  });
-  double* first = terms.get();
-  for (T* result : {p.dweight, p.dbias}) {
-    for (i64 stack = 0; stack < p.view.stacks; ++stack, first += samples * channels) {
-      for (i64 n = 1; n < samples; ++n) {
-        for (i64 c = 0; c < channels; ++c) first[c] += first[n * channels + c];
-      }
-      std::copy_n(first, channels, result + stack * channels);
-    }
-  }
+  const ParameterTerms terms(p.view, p.view.samples);
+  for_each_slab(p, [&](Slab<T>& slab, i64 first) { slab.differentiate(terms.from(first)); });
+  terms.add_up(p);
 }
 
 template <class T>
