@@ -52,17 +52,19 @@ class SpatialMapOp(NativeOp):
         adjoint = self.changed(transposed=not self.transposed)
         return [adjoint(upstream, *inputs[1:-1], self.shape_like(inputs[0]))]
 
-    def shape_with(self, sizes: Sequence[Any]) -> TensorVariable:
-        """The shape input for these spatial sizes. Its other two entries are never read."""
-        shape = [0] * (len(sizes) + 2)
+    def shape_with(self, x: TensorVariable, sizes: Sequence[Any]) -> TensorVariable:
+        """The shape input that gives x these spatial sizes. Its other entries are never read."""
+        shape = [0] * x.ndim
         shape[self.spatial] = sizes
-        if any(isinstance(size, Variable) for size in sizes):
-            return MakeVector("int64")(*(pt.as_tensor(size, dtype="int64") for size in shape))
-        return pt.constant(np.array(shape, "int64"))
+        if not any(isinstance(size, Variable) for size in sizes):
+            return pt.constant(np.array(shape, "int64"))
+        # PyTensor's pushforward fails on a vector of integers unless one of them has no tangent.
+        shape[0] = x.shape[0]
+        return MakeVector("int64")(*(pt.as_tensor(size, dtype="int64") for size in shape))
 
     def shape_like(self, x: TensorVariable) -> TensorVariable:
         sizes = x.type.shape[self.spatial]
-        return x.shape if None in sizes else self.shape_with(sizes)
+        return x.shape if None in sizes else self.shape_with(x, sizes)
 
     def sizes_of(self, x: TensorVariable) -> list[Any]:
         """The spatial sizes, with plain integers where they are static."""

@@ -125,7 +125,7 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., TensorVariable]:
         sizes = new_sizes(args, "output_size", output_size, op.sizes_of(x))
         if sizes == [1] * rank:
             op = op.relative(GlobalAvgPool)
-        return op(x, op.shape_with(sizes))
+        return op(x, op.shape_with(x, sizes))
 
     return adaptive_avg_pool
 
@@ -170,7 +170,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         data = window_data(args, x, rank, last)
         data = promote(data)[0] if data.dtype.startswith("float") else data
         sizes = new_sizes(args, "output_size", output_size, op.sizes_of(data))
-        values, indices = op(data, op.shape_with(sizes))
+        values, indices = op(data, op.shape_with(data, sizes))
         return (values, indices) if wanted else values
 
     return adaptive_max_pool

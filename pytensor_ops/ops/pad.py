@@ -27,7 +27,7 @@ class Pad(SpatialMapOp):
     def by(self, x: TensorVariable, amounts: Sequence[int | TensorVariable]) -> TensorVariable:
         """x with each spatial axis longer by its amount."""
         sizes = [size + amount for size, amount in zip(self.sizes_of(x), amounts, strict=True)]
-        return self(x, self.shape_with(sizes))
+        return self(x, self.shape_with(x, sizes))
 
 
 def pad(

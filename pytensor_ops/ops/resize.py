@@ -92,6 +92,6 @@ def resize(
     [x] = promote(spatial_data(args, x, op.channels_last))
     old = op.sizes_of(x)
     if scale is None:
-        return op(x, op.shape_with(new_sizes(args, "size", size, old)))
+        return op(x, op.shape_with(x, new_sizes(args, "size", size, old)))
     scales = args.per_axis("scale", scale, len(old))
-    return op(x, op.shape_with([_scaled(args, *pair) for pair in zip(old, scales, strict=True)]))
+    return op(x, op.shape_with(x, [_scaled(args, *pair) for pair in zip(old, scales, strict=True)]))
