@@ -27,15 +27,17 @@ std::vector<Box> boxes_of(const SpatialMap& map) {
   return boxes;
 }
 
-// The maxima of N vectors of channels over a box, and their positions.
+// The maxima of N vectors of channels over a box, and their positions. Meanwhile the same
+// places of the plane `ahead` are fetched.
 template <int N, class T, class Count>
-PO_INLINE void scan(const Box& box, const T* plane, i64 pitch, Count count, Vec<T>* best,
-                    Vec<Int<T>>* found) {
+PO_INLINE void scan(const Box& box, const T* plane, const T* ahead, i64 pitch, Count count,
+                    Vec<T>* best, Vec<Int<T>>* found) {
   PO_EACH(v) {
     best[v] = load_strip<N>(plane + box.first() * pitch, v, count);
     found[v] = splat<Int<T>>(box.first());
   }
   box.for_each([&](i64 at) {
+    prefetch_strip<N>(ahead + at * pitch);
     PO_EACH(v) {
       const Vec<T> value = load_strip<N>(plane + at * pitch, v, count);
       const auto wins = beats(value, best[v]);
@@ -90,7 +92,7 @@ class Pooling {
         constexpr int N = vectors;
         Vec<T> best[N];
         Vec<Int<T>> found[N];
-        scan<N>(box, plane + c, map_.inner, count, best, found);
+        scan<N>(box, plane + c, plane + c + 2048 / sizeof(T), map_.inner, count, best, found);
         Int<T> narrow[N * kLanes<T>];
         PO_EACH(v) {
           store_strip<N>(y_ + first + c, v, best[v], count);
@@ -114,7 +116,7 @@ class Pooling {
         for (i64 o = 0; o < out_; ++o) {
           Vec<T> best;
           Vec<Int<T>> found;
-          scan<1>(boxes_[o], tile, kWidth, count, &best, &found);
+          scan<1>(boxes_[o], tile, x_.get() + (first + kWidth) * in_, kWidth, count, &best, &found);
           for (i64 l = 0, at = first * out_ + o; l < count; ++l, at += out_) {
             y_[at] = best[l], indices_[at] = found[l];
           }

@@ -1,16 +1,25 @@
 // Padding and its gradient, a row at a time: the middle is one copy, and the ends follow a table.
+// Short rows are not worth that, so a small plane is shuffled as a whole.
 #include "common_src/ops/pad.h"
 
-#include "cpu_src/operation.h"
+#include "cpu_src/ops/resample/recent.h"
+#include "cpu_src/ops/resample/shuffles.h"
 
 namespace po::pad {
 namespace {
 
-constexpr i64 kTaskElements = 1 << 14;
+using resample::kAhead;
+using resample::kTaskElements;
+
+// The bounds of a plane that is shuffled.
+constexpr i64 kShortRowBytes = 3 * kVectorBytes / 2 + 32, kSmallPlaneBytes = 16 << 10;
 
 template <class T>
 PO_INLINE void copy(T* to, const T* from, i64 size) {
-  for_each_vector<T>(size, [=](i64 i, auto count) { store(to + i, load(from + i, count), count); });
+  for_each_vector<T>(size, [=](i64 i, auto count) {
+    __builtin_prefetch(from + i + kAhead<T>), __builtin_prefetch(to + i + kAhead<T>);
+    store(to + i, load(from + i, count), count);
+  });
 }
 
 template <class T>
@@ -87,28 +96,51 @@ struct Sources {
 };
 
 template <class T>
+auto shuffles_of(const Axis<i64>& z, const Axis<i64>& y, const Axis<i64>& x, i64 inner,
+                 bool transposed) {
+  const std::array<i64, 12> key{z.in, z.out, z.before, y.in,        y.out, y.before,
+                                x.in, x.out, x.before, i64(x.mode), inner, transposed};
+  const auto describe = [&](i64 o, const auto& add) {
+    const i64 k = z.source(o / x.out / y.out), j = y.source(o / x.out % y.out),
+              i = x.source(o % x.out);
+    if (k >= 0 && j >= 0 && i >= 0) add((k * y.in + j) * x.in + i, 1);
+  };
+  return resample::recent(key, [&] {
+    const resample::Taps<T> taps(z.in * y.in * x.in, z.out * y.out * x.out, transposed, describe);
+    return resample::Shuffles<T>(taps, inner);
+  });
+}
+
+template <class T>
 void run(const po_call& call) {
   const Params params(call);
   const SpatialMap map(call);
   const Contiguous<T> data(call, 0);
   T* const result = output_data<T>(call, 0);
-  const Sources sources(params.axis(map, 0), params.axis(map, 1), map.transposed);
-  const Rows<T> rows(params.axis(map, 2), map.inner);
+  const Axis<i64> z = params.axis(map, 0), y = params.axis(map, 1), x = params.axis(map, 2);
   const i64 from_width = map.from(2) * map.inner, to_width = map.to(2) * map.inner;
   const i64 from_plane = map.from(0) * map.from(1) * from_width, height = map.to(0) * map.to(1);
+  const i64 row_bytes = x.out * map.inner * sizeof(T);
+  if (from_plane > 0 && row_bytes <= kShortRowBytes &&
+      z.out * y.out * row_bytes <= kSmallPlaneBytes) {
+    return shuffles_of<T>(z, y, x, map.inner, map.transposed)->run(result, data.get(), map.planes);
+  }
+
+  const Sources sources(z, y, map.transposed);
+  const Rows<T> rows(x, map.inner);
   const i64 total = map.planes * height, each = ceil_div(kTaskElements, to_width);
   parallel_for(ceil_div(total, each), threads_for(1.0 * total * to_width), [&](i64 task, int) {
     const Range some = piece(task, each, total);
     const T* plane = data.get() + some.begin / height * from_plane;
-    for (i64 r = some.begin, y = r % height; r < some.end; ++r) {
+    for (i64 r = some.begin, own = r % height; r < some.end; ++r) {
       T* const to = result + r * to_width;
-      const i64 first = sources.starts[y], end = sources.starts[y + 1];
+      const i64 first = sources.starts[own], end = sources.starts[own + 1];
       if (first == end) clear(to, to_width);
       for (i64 s = first; s < end; ++s) {
         const T* const from = plane + sources.rows[s] * from_width;
         map.transposed ? rows.fold(to, from, s == first) : rows.pad(to, from);
       }
-      if (++y == height) y = 0, plane += from_plane;
+      if (++own == height) own = 0, plane += from_plane;
     }
   });
 }

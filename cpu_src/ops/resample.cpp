@@ -1,34 +1,49 @@
 // Resizing, adaptive averaging and their gradients, which differ only in their tables of taps.
 //
 // A few rows at a time are mixed along y into the cache, and from there along x into the output.
-// A third axis gets a pass of its own.
+// Small planes are done in one step, each as one row. A third axis gets a pass of its own.
 #include <optional>
 
+#include "cpu_src/ops/resample/recent.h"
 #include "cpu_src/ops/resample/shuffles.h"
 
 namespace po::resample {
 namespace {
 
-constexpr i64 kTaskElements = 1 << 14, kBlockBytes = 16 << 10;
+constexpr i64 kBlockBytes = 16 << 10;
+// What a row costs by itself, in terms of a shuffle; and the most terms that stay near the cache.
+constexpr i64 kTermsPerRow = 5, kMostPlaneTerms = 512;
 
 // (planes, y, x, inner), along y and x.
 template <class T>
 class PlanePass {
  public:
   PlanePass(const Axis& y, const Axis& x, i64 inner, bool transposed)
-      : y_(y, transposed),
-        x_(x, transposed),
+      : y_(Taps<T>::along(y, transposed)),
+        x_(Taps<T>::along(x, transposed)),
         keeps_y_(y.in == y.out),
         keeps_x_(x.in == x.out),
         inner_(inner),
-        from_height_(transposed ? y.out : y.in),
-        from_width_((transposed ? x.out : x.in) * inner),
+        from_width_(x_.sources() * inner),
         to_width_(x_.outputs() * inner) {
-    if (!keeps_x_ && 2 * inner <= kLanes<T>) shuffles_.emplace(x_, inner);
+    if (keeps_x_ || 2 * inner > kLanes<T>) return;
+    shuffles_.emplace(x_, inner);
+    if (keeps_y_ || 1.0 * y_.size() * x_.size() * inner > kMostPlaneTerms * kLanes<T>) return;
+    whole_planes_.emplace(Taps<T>::joined(y_, x_), inner);
+    const i64 mixing = y_.size() * ceil_div(from_width_, kLanes<T>) / 2;
+    const i64 by_rows = mixing + y_.outputs() * (shuffles_->terms() + kTermsPerRow);
+    if (whole_planes_->terms() > by_rows) whole_planes_.reset();
+  }
+
+  i64 bytes() const {
+    const auto of = [](const auto& table) { return table ? table->bytes() : 0; };
+    return y_.bytes() + x_.bytes() + of(shuffles_) + of(whole_planes_);
   }
 
   void run(T* to, const T* from, i64 planes) const {
     const i64 total = planes * y_.outputs();
+    if (whole_planes_) return whole_planes_->run(to, from, planes);
+    if (shuffles_ && keeps_y_) return shuffles_->run(to, from, total);
     const i64 per_row = to_width_ + from_width_ * ceil_div(y_.size(), y_.outputs());
     const i64 unit = shuffles_ ? kStrip : 1;
     const i64 each = round_up(ceil_div(2 * kTaskElements, per_row), unit);
@@ -39,9 +54,7 @@ class PlanePass {
     parallel_for(ceil_div(total, each), threads, [&](i64 task, int thread) {
       const Range some = piece(task, each, total);
       if (keeps_x_) return along_y(to + some.begin * to_width_, to_width_, from, some);
-      if (keeps_y_ && !shuffles_) {
-        return along_x(to, from + some.begin * from_width_, from_width_, some);
-      }
+      if (keeps_y_) return along_x(to, from + some.begin * from_width_, from_width_, some);
       T* const mixed = workspaces.get(thread, block * pitch + Shuffles<T>::kReach).get();
       for (i64 r = some.begin; r < some.end; r += block) {
         const Range rows{r, std::min(r + block, some.end)};
@@ -54,65 +67,77 @@ class PlanePass {
  private:
   // In both, `rows` count the output's rows through all planes, and `mixed` holds only those.
   void along_y(T* mixed, i64 pitch, const T* from, Range rows) const {
-    const i64 height = y_.outputs(), width = from_width_, plane = from_height_ * width;
-    from += rows.begin / height * plane;
-    for (i64 r = 0, y = rows.begin % height; r < rows.size(); ++r) {
-      y_.mix(y, mixed + r * pitch, from, width);
-      if (++y == height) y = 0, from += plane;
+    const i64 height = y_.outputs();
+    for (i64 plane = rows.begin / height; plane * height < rows.end; ++plane) {
+      const Range own =
+          Range{rows.begin - plane * height, rows.end - plane * height} & Range{0, height};
+      y_.mix(own, mixed, pitch, from + plane * y_.sources() * from_width_, from_width_);
+      mixed += own.size() * pitch;
     }
   }
 
   void along_x(T* to, const T* mixed, i64 pitch, Range rows) const {
-    const i64 inner = inner_, outputs = x_.outputs();
-    for (i64 r = 0; r < rows.size();) {
-      T* const row = to + (rows.begin + r) * to_width_;
-      const T* const from = mixed + r * pitch;
-      if (!shuffles_) {
-        for (i64 x = 0; x < outputs; ++x) x_.mix(x, row + x * inner, from, inner);
-        ++r;
-      } else if (r + kStrip <= rows.size()) {
-        shuffles_->template apply<kStrip>(row, from, pitch), r += kStrip;
-      } else {
-        shuffles_->template apply<1>(row, from, pitch), ++r;
-      }
+    if (shuffles_) return shuffles_->apply(to + rows.begin * to_width_, mixed, pitch, rows.size());
+    for (i64 r = rows.begin; r < rows.end; ++r, mixed += pitch) {
+      x_.mix({0, x_.outputs()}, to + r * to_width_, inner_, mixed, inner_);
     }
   }
 
-  const Taps<T> y_, x_;
-  const bool keeps_y_, keeps_x_;
-  const i64 inner_, from_height_, from_width_, to_width_;
-  std::optional<Shuffles<T>> shuffles_;
+  Taps<T> y_, x_;
+  bool keeps_y_, keeps_x_;
+  i64 inner_, from_width_, to_width_;
+  std::optional<Shuffles<T>> shuffles_, whole_planes_;
 };
 
 template <class T>
-PO_INLINE T mean(const T* from, i64 size) {
-  // A stretch's sum joins the total only when it is complete, which keeps rounding errors small.
-  constexpr i64 kStretch = 256 * kLanes<T>;
-  Vec<T> total{};
-  for (i64 begin = 0; begin < size; begin += kStretch) {
-    Vec<T> sums[kStrip] = {};
-    for_each_strip<T>(std::min(kStretch, size - begin), [&](i64 i, auto vectors, auto count) {
-      constexpr int N = vectors;
-      PO_EACH(v) sums[v] += load_strip<N>(from + begin + i, v, count);
-    });
-    total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
-  return across_lanes<T>(total, [](Vec<T> a, Vec<T> b) { return a + b; })[0] / size;
+std::shared_ptr<const PlanePass<T>> plane_pass(const Axis& y, const Axis& x, i64 inner,
+                                               bool transposed) {
+  const std::array<i64, 10> key{i64(y.method), y.in,  y.out,           i64(x.method), x.in,
+                                x.out,         inner, y.align_corners, y.antialias,   transposed};
+  return recent(key, [&] { return PlanePass<T>(y, x, inner, transposed); });
 }
 
-// Averages whose windows are contiguous and long enough to fill vectors, as whole planes are.
+// Its lanes add up to the sum of the elements.
+template <class T>
+PO_INLINE Vec<T> partial_sums(const T* from, i64 size) {
+  if (size <= kLanes<T>) return load(from, int(size));
+  // A stretch's sum joins the total only when it is complete, which keeps rounding errors small.
+  constexpr i64 kStretch = 64 * kLanes<T>;
+  Vec<T> total{};
+  for (i64 begin = 0; begin < size; begin += kStretch) {
+    Vec<T> part{};
+    for_each_vector<T>(std::min(kStretch, size - begin), [&](i64 i, auto count) {
+      __builtin_prefetch(from + begin + i + kAhead<T>);
+      part += load(from + begin + i, count);
+    });
+    total += part;
+  }
+  return total;
+}
+
+// Averages whose windows are contiguous, as whole planes are. A vector's worth of windows shares
+// the work of adding across lanes.
 template <class T>
 void average_stretches(T* to, const T* from, i64 rows, i64 in, i64 out) {
   std::vector<Span> windows(out);
   for (i64 o = 0; o < out; ++o) windows[o] = adaptive_window(o, in, out);
-  const i64 each = ceil_div(kTaskElements, in + 4 * kLanes<T>);
-  const int threads = threads_for(rows * (0.5 * in + 10 * out));
-  parallel_for(ceil_div(rows, each), threads, [&](i64 task, int) {
-    const Range some = piece(task, each, rows);
-    for (i64 r = some.begin; r < some.end; ++r) {
-      for (i64 o = 0; o < out; ++o) {
-        to[r * out + o] = mean(from + r * in + windows[o].begin, windows[o].end - windows[o].begin);
+  const i64 total = rows * out, work = in / out + kLanes<T>, each = ceil_div(kTaskElements, work);
+  parallel_for(ceil_div(total, each), threads_for(0.5 * total * work), [&](i64 task, int) {
+    const Range some = piece(task, each, total);
+    const T* row = from + some.begin / out * in;
+    for (i64 first = some.begin, o = first % out; first < some.end; first += kLanes<T>) {
+      const int count = std::min<i64>(kLanes<T>, some.end - first);
+      Vec<T> sums[kLanes<T>];
+      T sizes[kLanes<T>];
+      for (int l = 0; l < count; ++l) {
+        const i64 size = windows[o].end - windows[o].begin;
+        sums[l] = partial_sums(row + windows[o].begin, size), sizes[l] = size;
+        if (++o == out) o = 0, row += in;
       }
+      for (int l = count; l < kLanes<T>; ++l) sums[l] = Vec<T>{}, sizes[l] = 1;
+      transpose_square<T>(sums);
+      PO_UNROLL for (int l = 1; l < kLanes<T>; ++l) sums[0] += sums[l];
+      store(to + first, sums[0] / load(sizes), count);
     }
   });
 }
@@ -134,8 +159,8 @@ void run(const po_call& call) {
   }
 
   const auto axis = [&](int d) { return params.axis(map.in[d], map.out[d]); };
-  const PlanePass<T> planes(axis(1), axis(2), map.inner, map.transposed);
-  if (map.in[0] == map.out[0]) return planes.run(result, data.get(), map.planes * map.in[0]);
+  const auto planes = plane_pass<T>(axis(1), axis(2), map.inner, map.transposed);
+  if (map.in[0] == map.out[0]) return planes->run(result, data.get(), map.planes * map.in[0]);
 
   // Along z, a whole plane is one row. The order is that with the smaller array between the passes.
   const i64 from_plane = map.from(1) * map.from(2) * map.inner;
@@ -143,14 +168,15 @@ void run(const po_call& call) {
   const i64 after_z = checked_product(map.to(0), from_plane);
   const i64 before_z = checked_product(map.from(0), to_plane);
   const bool z_first = after_z < before_z;
-  const PlanePass<T> z(axis(0), params.axis(1, 1), z_first ? from_plane : to_plane, map.transposed);
+  const auto z =
+      plane_pass<T>(axis(0), params.axis(1, 1), z_first ? from_plane : to_plane, map.transposed);
   const Buffer<T> between(checked_product(map.planes, std::min(after_z, before_z)));
   if (z_first) {
-    z.run(between.get(), data.get(), map.planes);
-    planes.run(result, between.get(), map.planes * map.to(0));
+    z->run(between.get(), data.get(), map.planes);
+    planes->run(result, between.get(), map.planes * map.to(0));
   } else {
-    planes.run(between.get(), data.get(), map.planes * map.from(0));
-    z.run(result, between.get(), map.planes);
+    planes->run(between.get(), data.get(), map.planes * map.from(0));
+    z->run(result, between.get(), map.planes);
   }
 }
 

@@ -46,6 +46,14 @@ def test_a_reflection_may_be_longer_than_the_data(device):
         assert y.tolist() == [[[1, 2, 3, 2, 1, 2, 3, 2, 1, 2]]]
 
 
+@pytest.mark.parametrize("size", [4, 90])
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_values_are_copied_exactly(device, rng, size, mode):
+    x = rng.choice([-0.0, 0.0, np.inf, np.nan, 1e-310], (1, 5, 4, size))
+    for y in device.run(partial(po.pad, padding=3, mode=mode), x):
+        assert y.tobytes() == pad(x, [(3, 3)] * 2, mode)[0].tobytes()
+
+
 def test_the_spellings_of_padding():
     x = pt.tensor(shape=(None, 3, 4, 5))
     assert po.pad(x, 1).type.shape == (None, 3, 6, 7)
