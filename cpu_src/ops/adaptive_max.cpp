@@ -1,5 +1,5 @@
-// Adaptive max pooling. A vector's lanes are channels. With channels first, a vector's worth of
-// planes is transposed into the cache to act as such.
+// Adaptive max pooling. A vector's lanes are channels. With channels first, a few vectors' worth
+// of planes are transposed into the cache to act as such.
 #include "common_src/ops/adaptive_max.h"
 
 #include "cpu_src/operation.h"
@@ -7,7 +7,7 @@
 namespace po::adaptive_max {
 namespace {
 
-constexpr i64 kTaskElements = 1 << 14;
+constexpr i64 kTaskElements = 1 << 14, kTileBytes = 32 << 10;
 // A larger plane is not transposed, which also keeps its positions within a lane's integer.
 constexpr i64 kMostPositions = 1 << 20;
 
@@ -27,21 +27,30 @@ std::vector<Box> boxes_of(const SpatialMap& map) {
   return boxes;
 }
 
-// The maxima of N vectors of channels over a box, and their positions. Meanwhile the same
-// places of the plane `ahead` are fetched.
-template <int N, class T, class Count>
-PO_INLINE void scan(const Box& box, const T* plane, const T* ahead, i64 pitch, Count count,
-                    Vec<T>* best, Vec<Int<T>>* found) {
-  PO_EACH(v) {
-    best[v] = load_strip<N>(plane + box.first() * pitch, v, count);
-    found[v] = splat<Int<T>>(box.first());
-  }
-  box.for_each([&](i64 at) {
-    prefetch_strip<N>(ahead + at * pitch);
+// Each channel's maximum over a box, and its position. `winners` has room for whole vectors.
+// Meanwhile the same places of the plane `ahead` are fetched.
+template <class T>
+PO_INLINE void scan(const Box box, const T* plane, const T* ahead, i64 pitch, i64 channels,
+                    T* maxima, Int<T>* winners) {
+  for_each_strip<T>(channels, [&](i64 c, auto vectors, auto count) {
+    constexpr int N = vectors;
+    Vec<T> best[N];
+    Vec<Int<T>> found[N];
     PO_EACH(v) {
-      const Vec<T> value = load_strip<N>(plane + at * pitch, v, count);
-      const auto wins = beats(value, best[v]);
-      best[v] = wins ? value : best[v], found[v] = wins ? splat<Int<T>>(at) : found[v];
+      best[v] = load_strip<N>(plane + box.first() * pitch + c, v, count);
+      found[v] = splat<Int<T>>(box.first());
+    }
+    box.for_each([&](i64 at) {
+      prefetch_strip<N>(ahead + at * pitch + c);
+      PO_EACH(v) {
+        const Vec<T> value = load_strip<N>(plane + at * pitch + c, v, count);
+        const auto wins = beats(value, best[v]);
+        best[v] = wins ? value : best[v], found[v] = wins ? splat<Int<T>>(at) : found[v];
+      }
+    });
+    PO_EACH(v) {
+      store_strip<N>(maxima + c, v, best[v], count);
+      store(winners + c + v * kLanes<T>, found[v]);
     }
   });
 }
@@ -88,39 +97,44 @@ class Pooling {
 
   void across_channels() const {
     each_box([&](const Box& box, const T* plane, i64 first) {
-      for_each_strip<T>(map_.inner, [&](i64 c, auto vectors, auto count) {
-        constexpr int N = vectors;
-        Vec<T> best[N];
-        Vec<Int<T>> found[N];
-        scan<N>(box, plane + c, plane + c + 2048 / sizeof(T), map_.inner, count, best, found);
-        Int<T> narrow[N * kLanes<T>];
-        PO_EACH(v) {
-          store_strip<N>(y_ + first + c, v, best[v], count);
-          store(narrow + v * kLanes<T>, found[v]);
-        }
-        std::copy_n(narrow, std::min<i64>(N * kLanes<T>, map_.inner - c), indices_ + first + c);
-      });
+      constexpr i64 kChannels = 1024;
+      Int<T> winners[kChannels];
+      for (i64 c = 0; c < map_.inner; c += kChannels) {
+        const i64 count = std::min(kChannels, map_.inner - c);
+        const T* const ahead = plane + c + 2048 / sizeof(T);
+        scan(box, plane + c, ahead, map_.inner, count, y_ + first + c, winners);
+        std::copy_n(winners, count, indices_ + first + c);
+      }
     });
   }
 
   void across_planes() const {
-    constexpr i64 kWidth = kLanes<T>;
-    const i64 each = round_up(ceil_div(kTaskElements, in_), kWidth);
+    // Several vectors hide a comparison's latency, if they leave the tile in the cache.
+    const i64 vectors = std::clamp<i64>(kTileBytes / (in_ * kVectorBytes), 1, kStrip);
+    const i64 width = vectors * kLanes<T>, each = round_up(ceil_div(kTaskElements, in_), width);
     PerThread<Buffer<T>> workspaces(threads_);
     parallel_for(ceil_div(map_.planes, each), threads_, [&](i64 task, int thread) {
-      T* const tile = workspaces.get(thread, in_ * kWidth).get();
+      T* const tile = workspaces.get(thread, (in_ + 2 * out_) * width).get();
+      T *const maxima = tile + in_ * width, *const winners = maxima + out_ * width;
+      const auto integers = [](T* bits) { return reinterpret_cast<Int<T>*>(bits); };
       const Range some = piece(task, each, map_.planes);
-      for (i64 first = some.begin; first < some.end; first += kWidth) {
-        const int count = std::min(kWidth, some.end - first);
-        transpose(tile, kWidth, x_.get() + first * in_, in_, count, in_);
+      for (i64 first = some.begin; first < some.end; first += width) {
+        const i64 count = std::min(width, some.end - first);
+        const T* const planes = x_.get() + first * in_;
+        transpose(tile, width, planes, in_, count, in_);
         for (i64 o = 0; o < out_; ++o) {
-          Vec<T> best;
-          Vec<Int<T>> found;
-          scan<1>(boxes_[o], tile, x_.get() + (first + kWidth) * in_, kWidth, count, &best, &found);
-          for (i64 l = 0, at = first * out_ + o; l < count; ++l, at += out_) {
-            y_[at] = best[l], indices_[at] = found[l];
-          }
+          scan(boxes_[o], tile, planes + width * in_, width, count, maxima + o * width,
+               integers(winners + o * width));
         }
+        // Only floats can be transposed, so the winners pass through y as such.
+        T* const y = y_ + first * out_;
+        const auto to_y = [&](const T* from) {
+          out_ == 1 ? void(std::copy_n(from, count, y))
+                    : transpose(y, out_, from, width, out_, count);
+        };
+        to_y(winners);
+        std::copy_n(integers(y), count * out_, indices_ + first * out_);
+        to_y(maxima);
       }
     });
   }
@@ -148,11 +162,15 @@ void route(const po_call& call) {
     const T* const from = data.get();
     const i64* const found = indices.get();
     // Calls visit(an offset among the maxima, its winner's offset in x).
-    const auto each_winner = [&](const auto& visit) {
+    const auto each_winner = [=](const auto& visit) {
       for (i64 plane = some.begin; plane < some.end; ++plane) {
-        for (i64 o = plane * out, c = 0; o < (plane + 1) * out;
-             ++o, c = c + 1 < inner ? c + 1 : 0) {
-          visit(o, plane * in + found[o] * inner + c);
+        const i64 first = plane * out, origin = plane * in;
+        if (inner == 1) {
+          for (i64 o = first; o < first + out; ++o) visit(o, origin + found[o]);
+          continue;
+        }
+        for (i64 o = first; o < first + out; o += inner) {
+          for (i64 c = 0; c < inner; ++c) visit(o + c, origin + found[o + c] * inner + c);
         }
       }
     };
