@@ -21,7 +21,7 @@ _SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 class WindowOp(NativeOp):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
-    padding_mode: str  # One of kPaddingNames in common_src/window.h.
+    padding_mode: str  # One of kPaddingNames in common_src/window.h, by the time the Op is applied.
     # (before, after) per axis, added to what "full" or "half" pads. A transposed convolution's
     # output_padding is taken off `after`, which may then be negative.
     padding: tuple[tuple[int, int], ...]

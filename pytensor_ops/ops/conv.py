@@ -228,6 +228,15 @@ def _operands(args: Arguments, op: ConvOp, x: Any, w: Any, bias: Any) -> list[Te
     return promote(*operands)
 
 
+def _causal(op: Conv, w: TensorVariable) -> Conv:
+    """The kernels have no causal mode. So unless the amounts are known, `_padded` must apply it."""
+    op, kernel = op.changed(padding_mode="causal"), op.split_weight_shape(w.type.shape)[2]
+    if not all(kernel):
+        return op
+    pairs = tuple(op.span_and_padding(d, taps)[1:] for d, taps in enumerate(kernel))
+    return op.changed(padding_mode="explicit", padding=pairs)
+
+
 @wide_integers()
 def _padded(op: Conv, mode: str, x: TensorVariable, w: TensorVariable) -> TensorVariable:
     """x with the padding that `op` would give it, as an array of its own."""
@@ -315,11 +324,12 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
         mode = args.choice("padding_mode", padding_mode, MODES)
         causal = isinstance(padding, str) and padding.lower() == "causal"
         props = window_props(args, rank, stride, 0 if causal else padding, dilation, channels_last)
-        props |= {"padding_mode": "causal"} if causal else {}
         op = Conv(**props, **_conv_props(args, groups, flip, algorithm))
         x, w, *rest = _operands(args, op, x, w, bias)
+        if causal:
+            op = _causal(op, w)
         unpadded = op.changed(padding_mode="explicit", padding=((0, 0),) * rank)
-        if (mode == "zeros" and not causal) or op == unpadded:
+        if (mode == "zeros" and op.padding_mode != "causal") or op == unpadded:
             return op(x, w, *rest)
         return unpadded(_padded(op, mode, x, w), w, *rest)
 

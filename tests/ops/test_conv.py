@@ -11,7 +11,7 @@ import pytensor_ops as po
 from tests.ops import test_pad
 from tests.support import reference
 from tests.support import strategies as some
-from tests.support.backends import PERFORM, first_line, graph_of
+from tests.support.backends import PERFORM, QUICK, assert_close, first_line, graph_of
 from tests.support.family import WINDOW, family
 
 FAMILIES = [
@@ -283,7 +283,9 @@ def test_causal_padding_and_padding_modes(data, rank, padding, mode, channels_la
     given = pairs if padding == "sizes" else padding
     ours = partial(getattr(po, f"conv{rank}d"), padding=given, padding_mode=mode, **options)
     PERFORM.check(ours, theirs, *values, least_scale=1)
-    assert ours(*values).type.shape == theirs(*values)[0].shape
+    with_static_shapes, expected = ours(*values), theirs(*values)[0]
+    assert with_static_shapes.type.shape == expected.shape
+    assert_close(with_static_shapes.eval(mode=QUICK), expected, 1e-12)
 
 
 def test_causal_padding_hides_later_inputs(device):
