@@ -47,6 +47,7 @@ class Index:
     least: int
     # From the inputs' shapes and the outputs': one bound, or one for each place on the last axis.
     most: Callable[[Sequence[Shape], Sequence[Shape]], int | Sequence[int]]
+    exempt: int | None = None  # A value that may lie outside the range, as an ignored label does.
 
 
 Uses = dict[int, Integers | Index]

@@ -83,8 +83,7 @@ class LossOp(RowOp):
     ignore_index: int | None = None
 
     def integer_inputs(self) -> Uses:
-        spare = [] if self.ignore_index is None else [self.ignore_index]
-        labels = Index(min([0, *spare]), lambda inputs, _: max([inputs[0][self.axis] - 1, *spare]))
+        labels = Index(0, lambda inputs, outputs: inputs[0][self.axis] - 1, self.ignore_index)
         return {1: labels} if self.sparse else {}
 
     def options(self) -> dict[str, Any]:

@@ -15,9 +15,11 @@ from tests.support.backends import (
     QUICK,
     REWRITTEN,
     TOLERANCE,
+    Backend,
     assert_close,
     first_line,
     forcing,
+    named,
     native_ops,
     symbols,
 )
@@ -387,13 +389,14 @@ def test_smoothed_and_ignored_rows_in_a_shared_pass(device, rng, shape):
     assert_close(gradient, expected[1], 1e-12)
 
 
-def test_only_the_ignored_label_may_be_out_of_range(device):
+@pytest.mark.parametrize("name", named("perform", "cuda", "cuda-mode"))
+def test_only_the_ignored_label_may_be_out_of_range(name):
     x, build = np.ones((2, 3)), partial(po.sparse_softmax_cross_entropy, ignore_index=-100)
     message = (
         "sparse_softmax_cross_entropy: labels must be at least 0 and below the number of classes "
         "(3), got -1 in row 1"
     )
-    device.check_error(build, [x, np.array([-100, 2])], [x, np.array([-100, -1])], message)
+    Backend(name).check_error(build, [x, np.array([-100, 2])], [x, np.array([-100, -1])], message)
     assert "label_smoothing must be at most 1" in first_line(
         ValueError, partial(build, label_smoothing=1.5), x, [0, 0]
     )

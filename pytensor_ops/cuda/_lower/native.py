@@ -93,8 +93,8 @@ def _checking_indices(
             indices[use].append(i)
     if not indices:
         return run
-    code = "if (a0 < v2 || a0 > a1 || a1 > v3) report(v0, v1);"
-    check = mapping("InRange", ("int64",) * 2, ("int64",) * 4, code)
+    code = "if ((a0 < v2 || a0 > a1 || a1 > v3) && !(v4 && a0 == v5)) report(v0, v1);"
+    check = mapping("InRange", ("int64",) * 2, ("int64",) * 6, code)
 
     def explain(operands: list[call.Operand], unread: dict[int, DeviceArray]) -> None:
         for i, array in unread.items():
@@ -108,12 +108,13 @@ def _checking_indices(
         for index, places in indices.items():
             pair = [inputs[places[0]], inputs[places[-1]]]
             most = index.most([x.shape for x in inputs], validated.shapes)
+            exempt = [int(index.exempt is not None), index.exempt or 0]
             if isinstance(most, int):
-                check(pair[0].shape, pair, [*number, index.least, most])
+                check(pair[0].shape, pair, [*number, index.least, most, *exempt])
                 continue
             for column, bound in enumerate(most):
                 columns = [subarray(x, *[slice(None)] * (x.ndim - 1), column) for x in pair]
-                check(columns[0].shape, columns, [*number, index.least, bound])
+                check(columns[0].shape, columns, [*number, index.least, bound, *exempt])
         return run(*inputs)
 
     return checked
