@@ -1,8 +1,9 @@
 """Turns a graph into a Program: a step for each node, and a transfer wherever one is needed."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pytensor.graph.basic import Constant, Variable
@@ -83,7 +84,8 @@ class Planner:
             if _host_steps.is_arithmetic(graph, node, slots.places):
                 step = _host_steps.arithmetic(node)
             else:
-                step = self._lowered(node, slots.places, overwrites.allowed(order, position))
+                in_place = partial(overwrites.allowed, order, position)
+                step = self._lowered(node, Context(self.device, slots.places, self.plan, in_place))
             slots.add_step(node, step)
             if step.may_view:
                 overwrites.note_view(node)
@@ -99,14 +101,12 @@ class Planner:
                 raise NotImplementedError(f"the strict {mode} mode has no kernel for: {names}")
             warnings.warn(f"the {mode} mode runs these Ops {where}: {names}", stacklevel=3)
 
-    def _lowered(
-        self, node: Node, places: dict[Variable, Place], in_place: Collection[tuple[int, int]]
-    ) -> Step:
+    def _lowered(self, node: Node, context: Context) -> Step:
         try:
             # Only from `accept_inplace`, or a graph that has been rewritten already.
             if getattr(node.op, "destroy_map", None):
                 raise NotImplementedError("it works in place")
-            return self.device.lower(node, Context(self.device, places, self.plan, in_place))
+            return self.device.lower(node, context)
         except NotImplementedError as reason:
             self.performed.append(f"{node.op} ({reason})" if str(reason) else str(node.op))
             return self.device.fallback(node)

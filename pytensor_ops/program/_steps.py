@@ -101,8 +101,8 @@ class Context:
     places: dict[Variable, Place]
     # (graph, its inputs' places) -> a program.
     compile: Callable[[Graph, Sequence[Place]], Any]
-    # The outputs that may take their inputs' memory.
-    in_place: Collection[tuple[int, int]] = ()
+    # Gives the outputs that may take their inputs' memory. Only a device that asks pays for that.
+    in_place: Callable[[], Collection[tuple[int, int]]] = tuple
 
     def scalars(self, node: Node) -> list[int]:
         """The inputs that a kernel can take by value."""

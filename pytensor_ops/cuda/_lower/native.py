@@ -125,9 +125,9 @@ def _only_validating(native: NativeCall, *inputs: Any) -> list[Any]:
     return [inputs[0]]
 
 
-def _in_place(native: NativeCall, context: Context, *inputs: Any) -> list[Any]:
+def _in_place(native: NativeCall, context: Context, pairs: Any, *inputs: Any) -> list[Any]:
     context.device.status.settle()  # A check that has failed must leave the old values as they are.
-    return native(*inputs, into={i: inputs[j] for i, j in context.in_place if is_dense(inputs[j])})
+    return native(*inputs, into={i: inputs[j] for i, j in pairs if is_dense(inputs[j])})
 
 
 @lower.register
@@ -138,8 +138,8 @@ def _native(op: NativeOp, node: Apply, context: Context) -> Step:
     run: Callable[..., list[Any]] = native
     if op.only_checks:
         run = partial(_only_validating, native)
-    elif context.in_place:
-        run = partial(_in_place, native, context)
+    elif pairs := context.in_place():
+        run = partial(_in_place, native, context, pairs)
     elif op.as_convolution(node) and context.device.linker.cudnn is not False:
         run = with_cudnn(node, NativeCall, context.device.linker.cudnn)
     return Step(_checking_indices(run, native, context), from_host=native.host)
