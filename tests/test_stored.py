@@ -66,9 +66,9 @@ def test_fixtures_give_their_recorded_results():
                 for function, values, recorded in [(plain, *call), *stored["functions"]]:
                     for result, value in zip(function(*values), recorded, strict=True):
                         np.testing.assert_allclose(result, value, 1e-9, 1e-11, strict=True)
+                    # Some Ops are only made by rewrites.
+                    print(*(type(n.op).__name__ for n in function.maker.fgraph.apply_nodes))
                 print(*(type(v.owner.op).__name__ for v in ancestors(outputs) if v.owner))
-                # Some Ops are only made by rewrites.
-                print(*(type(n.op).__name__ for n in function.maker.fgraph.apply_nodes))
             """).split()
         )
     assert {cls.__name__ for cls in op_classes()} <= stored
