@@ -34,7 +34,8 @@ struct SumForNorm {
   NormSums sums;
 };
 
-// `means` is (sets, 2): those of NormSum::kStatistics.
+// `means` is (sets, 2), or null: those of NormSum::kStatistics. Where each channel is one set, as
+// in a batch norm, they follow from the parameters' sums.
 template <class T>
 struct FinishNormSums {
   PO_KERNEL("norm.cu", finish_norm_sums);
@@ -95,8 +96,10 @@ PO_DEVICE T pivot_of(const norm::Problem<T>& p, const NormSums& s, i64 set) {
   return p.centered && s.rows * s.length > 0 ? p.x[first_of_pair(s, set)] : 0;
 }
 
+// Without the second bound, the compiler spills a few registers to fit more blocks.
 template <class T>
-__global__ void __launch_bounds__(kThreads) sum_for_norm(const __grid_constant__ SumForNorm<T> a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    sum_for_norm(const __grid_constant__ SumForNorm<T> a) {
   __shared__ double firsts[kThreads], seconds[kThreads];
   const NormSums& s = a.sums;
   const norm::Problem<T>& p = a.index.p;
@@ -152,9 +155,13 @@ __global__ void __launch_bounds__(kThreads)
     const double size = greater<i64>(s.rows * s.length, 1);
     if (s.what == NormSum::kMoments) {
       a.p.set_statistics(pair, pivot_of(a.p, s, pair), first / size, second / size);
-    } else if (s.what == NormSum::kParameters) {
+      return;
+    }
+    if (s.what == NormSum::kParameters) {
       a.p.dbias[pair] = T(first), a.p.dweight[pair] = T(second);
-    } else {
+      first *= a.p.weight[pair], second *= a.p.weight[pair];
+    }
+    if (a.means) {
       a.means[2 * pair] = a.p.centered ? T(first / size) : 0;
       a.means[2 * pair + 1] = T(second / size);
     }
@@ -238,10 +245,13 @@ void launch_norm(Session& session, const po_call& call) {
                              divisor<i64>(v.samples),
                              divisor<i64>(v.groups ? v.group_channels() : 0)};
     if (p.measures) sum(session, index, NormSum::kMoments);
-    if (kPass == norm::Pass::kGradient) sum(session, index, NormSum::kParameters);
-    if (v.elements() == 0 || !(p.y || p.dx)) return;
-    T* const means = p.dx && p.own ? session.workspace<T>(2 * v.sets()) : nullptr;
-    if (means) sum(session, index, NormSum::kStatistics, means);
+    const bool is_empty = v.elements() == 0,
+               sets_are_channels = v.samples == 1 && v.groups == v.channels;
+    T* const means = p.dx && p.own && !is_empty ? session.workspace<T>(2 * v.sets()) : nullptr;
+    if (kPass == norm::Pass::kGradient)
+      sum(session, index, NormSum::kParameters, sets_are_channels ? means : nullptr);
+    if (means && !sets_are_channels) sum(session, index, NormSum::kStatistics, means);
+    if (is_empty || !(p.y || p.dx)) return;
     launch(session, blocks_for(v.elements()), ApplyNorm<T>{index, means});
   });
 }
