@@ -194,20 +194,20 @@ def test_each_way_of_cutting_beside_a_large_mean(device, kind, shape, options):
 
 
 def test_known_answers(backend):
-    def build(x):
+    def build(column, row, pair):
         running = [pt.constant(np.array([value], "float32")) for value in (0, 1)]
         return [
-            po.batch_norm(x[:, None]),
-            po.group_norm(x[None], 1),
-            po.instance_norm(x[None, None]),
-            po.layer_norm(x),
-            *po.batch_statistics(x[:, None]),
-            *po.batch_norm_updates(2 * x[1:, None] - 131073, *running).values(),
+            po.batch_norm(column),
+            *(po.group_norm(row, 1), po.instance_norm(row), po.layer_norm(row)),
+            *po.batch_statistics(column),
+            *po.batch_norm_updates(pair, *running).values(),
         ]
 
-    for *ys, mean, variance, running_mean, running_var in backend.run(
-        build, np.array([65536, 65537, 65539], "float32")
-    ):
+    x = np.array([65536, 65537, 65539], "float32")
+    values = x[:, None], x[None, None], np.array([[1], [5]], "float32")
+    inputs = [pt.tensor(dtype="float32", shape=value.shape) for value in values]
+    function = backend.function(inputs, build(*inputs))
+    for *ys, mean, variance, running_mean, running_var in backend.calls(function, *values):
         for y in ys:
             np.testing.assert_allclose(y.ravel(), [-1.069042, -0.267260, 1.336302], atol=1e-6)
         expected = [[65537 + 1 / 3], [14 / 9], [0.3], [1.7]]
@@ -215,8 +215,10 @@ def test_known_answers(backend):
 
 
 def test_hard_values_stay_in_their_own_sets(device):
-    x = np.array([[0.1] * 3, [1e30] * 3, [1, np.nan, 2], [1, np.inf, 2], [-1, 0, 1]], "float32")
-    expected = [[0] * 3, [0] * 3, [np.nan] * 3, [np.nan] * 3, [-1.2247357, 0, 1.2247357]]
+    # The last row's squares overflow, and its variance does not.
+    x = [[0.1] * 3, [1e30] * 3, [1, np.nan, 2], [1, np.inf, 2], 2.0**64 + 2.0**48 * np.arange(3)]
+    x = np.array(x, "float32")
+    expected = [[0] * 3, [0] * 3, [np.nan] * 3, [np.nan] * 3, [-(1.5**0.5), 0, 1.5**0.5]]
     for rows, columns in device.run(lambda x: [po.layer_norm(x), po.batch_norm(x.T).T], x):
         np.testing.assert_allclose([rows, columns], [expected] * 2, atol=1e-6)
 

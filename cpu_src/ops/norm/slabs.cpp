@@ -84,12 +84,12 @@ class Slab {
         shift_(scale_ + channels_) {}
 
   // One pass about 0 is enough unless a mean is large beside its spread. The squares have then
-  // cancelled, and a second pass goes about the mean that the first has found.
+  // cancelled or overflowed, and a second pass goes about the mean that the first has found.
   void measure() {
     constexpr T kLargestRatio = 8;
     const T *const mean = p_.mean + first_set_, *const variance = p_.variance + first_set_;
     const auto is_accurate = [=](i64 g) {
-      return mean[g] * mean[g] / kLargestRatio <= variance[g];
+      return (mean[g] * mean[g] / kLargestRatio <= variance[g]) & (variance[g] < INFINITY);
     };
     std::fill_n(mean_, channels_, T{});
     measure_about(mean_);
