@@ -6,6 +6,20 @@
 #include "cpu_src/simd/prefetch.h"
 
 namespace po::activations {
+
+template <class T>
+Vec<T> AnyFormula<T>::value(Vec<T> x) const {
+  return with_formula<T, Vec<T>, VectorMath<T>>(function, [&](auto own) { return own.value(x); });
+}
+
+template <class T>
+Vec<T> AnyFormula<T>::gradient(Vec<T> x, Vec<T> dy) const {
+  return with_formula<T, Vec<T>, VectorMath<T>>(function,
+                                                [&](auto own) { return own.gradient(x, dy); });
+}
+
+template struct AnyFormula<double>;
+
 namespace {
 
 // With a second input, this is the gradient.
@@ -15,7 +29,7 @@ void activate(const po_call& call, const Function& function) {
     const Contiguous<T> first(call, 0), second(call, 1);
     const T *const x = first.get(), *const dy = second.get();
     T* const result = output_data<T>(call, 0);
-    with_vector_formula<T>(function, [&](auto formula) {
+    with_formula<T, Vec<T>, VectorMath<T>>(function, [&](auto formula) {
       map_vectors<T>(Shape(call.inputs[0]).elements(), cycles_of(function), [=](i64 i, auto count) {
         prefetch_at(i + kAhead<T>, x, result);
         if (dy) prefetch_at(i + kAhead<T>, dy);

@@ -31,9 +31,27 @@ struct VectorMath {
   }
 };
 
+// Any activation but none, chosen anew for each vector.
+template <class T>
+struct AnyFormula {
+  static constexpr bool kIsNone = false;
+
+  Vec<T> value(Vec<T> x) const;
+  Vec<T> gradient(Vec<T> x, Vec<T> dy) const;
+
+  Function function;
+};
+
+// Calls body(formula). Only float has a copy of the body for each kind, which halves the build.
 template <class T, class Body>
 void with_vector_formula(const Function& function, const Body& body) {
-  with_formula<T, Vec<T>, VectorMath<T>>(function, body);
+  if constexpr (sizeof(T) == 4) {
+    with_formula<T, Vec<T>, VectorMath<T>>(function, body);
+  } else if (function.kind == Kind::kNone) {
+    body(Formula<Kind::kNone, T, Vec<T>, VectorMath<T>>{});
+  } else {
+    body(AnyFormula<T>{function});
+  }
 }
 
 // For an element, with its load and its store.

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_ops as po
-from tests.support.backends import PERFORM, QUICK, assert_close, native_ops, symbols
+from tests.support.backends import PERFORM, QUICK, TOLERANCE, assert_close, native_ops, symbols
 
 # The least that the rewrite needs, which is quick. test_each_linker has the whole modes.
 FUSING = QUICK.including("merge", "canonicalize", "po_fuse_norm", "po_in_place")
@@ -35,11 +35,11 @@ NORMS = {
 FORWARD, GRADIENT = "MeasureAndNormalize", "FusedNormalizeGrad"
 
 
-def values_for(shape):
+def values_for(shape, dtype="float64"):
     """x, weight, bias, residual and dy. The activation's input is 0 throughout one channel."""
     rng = np.random.default_rng(0)
-    x, residual, dy = rng.standard_normal((3, *shape))
-    weight, bias = 3 * rng.standard_normal((2, shape[1]))
+    x, residual, dy = rng.standard_normal((3, *shape), dtype)
+    weight, bias = 3 * rng.standard_normal((2, shape[1]), dtype)
     weight[0] = bias[0] = residual[:, 0] = 0
     return [x, weight, bias, residual, dy]
 
@@ -54,7 +54,7 @@ def compare(inputs, outputs, values, mode=FUSING):
     function = pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
     expected = PERFORM.function(inputs, outputs)(*values)
     for result, value in zip(function(*values), expected, strict=True):
-        assert_close(np.asarray(result), value, 1e-12)
+        assert_close(np.asarray(result), value, TOLERANCE[values[0].dtype.name])
     return function
 
 
@@ -62,9 +62,9 @@ def names(function):
     return [type(op).__name__ for op in native_ops(function)]
 
 
-def check_one_pass_each_way(device, norm, activation, has_residual):
+def check_one_pass_each_way(device, dtype, norm, activation, has_residual):
     build, shape = NORMS[norm]
-    inputs = symbols(values := values_for(shape))
+    inputs = symbols(values := values_for(shape, dtype))
     z = build(*inputs[:3])
     y = ACTIVATIONS[activation](inputs[3] + z if has_residual else z)
     mode = FUSING.including("cuda_ops") if device.device == "cuda" else FUSING
@@ -74,14 +74,14 @@ def check_one_pass_each_way(device, norm, activation, has_residual):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_each_activation(device, activation):
-    check_one_pass_each_way(device, "columns", activation, has_residual=True)
+def test_each_activation(device, dtype, activation):
+    check_one_pass_each_way(device, dtype, "columns", activation, has_residual=True)
 
 
 @pytest.mark.parametrize("has_residual", [False, True])
 @pytest.mark.parametrize("norm", NORMS)
 def test_each_norm(device, norm, has_residual):
-    check_one_pass_each_way(device, norm, "silu", has_residual)
+    check_one_pass_each_way(device, "float32", norm, "silu", has_residual)
 
 
 def test_each_linker(backend):
