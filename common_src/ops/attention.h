@@ -8,6 +8,13 @@
 
 #include "common_src/base.h"
 
+// Unrolled, the loops over axes would multiply the time that NVRTC takes.
+#ifdef __CUDA_ARCH__
+#define PO_ROLLED _Pragma("unroll 1")
+#else
+#define PO_ROLLED
+#endif
+
 namespace po::attention {
 
 inline constexpr int kMostLeading = 16;
@@ -36,22 +43,25 @@ struct Heads {
   template <class T>
   Matrix<T> of(const Stack<T>& stack, i64 head) const {
     Matrix<T> matrix = stack.first;
-    for (int d = 0; d < rank; head /= sizes[d++]) matrix.data += head % sizes[d] * stack.leading[d];
+    PO_ROLLED for (int d = 0; d < rank; head /= sizes[d++]) matrix.data +=
+        head % sizes[d] * stack.leading[d];
     return matrix;
   }
 
   i64 count(i64 axes = -1) const {
     i64 product = 1;
-    for (int d = 0; d < rank; ++d) product *= axes >> d & 1 ? sizes[d] : 1;
+    PO_ROLLED for (int d = 0; d < rank; ++d) product *= axes >> d & 1 ? sizes[d] : 1;
     return product;
   }
 
   // The head that has the flat index `inside` on these axes, and `outside` on the others.
   i64 joined(i64 axes, i64 inside, i64 outside) const {
     i64 head = 0, step = 1;
-    for (int d = 0; d < rank; step *= sizes[d++]) {
-      i64& index = axes >> d & 1 ? inside : outside;
-      head += index % sizes[d] * step, index /= sizes[d];
+    PO_ROLLED for (int d = 0; d < rank; step *= sizes[d++]) {
+      const bool is_inside = axes >> d & 1;
+      const i64 index = is_inside ? inside : outside, rest = index / sizes[d];
+      head += (index - rest * sizes[d]) * step;
+      inside = is_inside ? rest : inside, outside = is_inside ? outside : rest;
     }
     return head;
   }

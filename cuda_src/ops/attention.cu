@@ -120,6 +120,7 @@ struct Tile {
         }
       }
       __syncthreads();
+#pragma unroll 4
       for (int s = 0; s < kSteps; ++s) {
         each_own([&](int i, int j) {
           sums[i][j] += shared.left[s][row_of(i)] * shared.right[s][column_of(j)];
@@ -143,8 +144,8 @@ struct Tile {
     });
   }
 
-  PO_DEVICE void weights(T (&w)[kOwn][kOwn]) const {
-    scores(w);
+  // From scores, in place.
+  PO_DEVICE void to_weights(T (&w)[kOwn][kOwn]) const {
     const Matrix<const T> statistics = p.heads.of(p.statistics, head);
     each_own([&](int i, int j) {
       const i64 q = query(i, j);
@@ -152,12 +153,12 @@ struct Tile {
     });
   }
 
-  PO_DEVICE void score_gradients(T (&ds)[kOwn][kOwn], const T* means) const {
-    T w[kOwn][kOwn];
-    weights(w);
-    dots(ds, p.dy, p.v, p.width);
+  // From weights to ds, in place.
+  PO_DEVICE void to_gradients(T (&w)[kOwn][kOwn], const T* means) const {
+    T dw[kOwn][kOwn];
+    dots(dw, p.dy, p.v, p.width);
     each_own([&](int i, int j) {
-      ds[i][j] = w[i][j] == 0 ? 0 : w[i][j] * (ds[i][j] - means[head * p.queries + query(i, j)]);
+      if (w[i][j] != 0) w[i][j] *= dw[i][j] - means[head * p.queries + query(i, j)];
     });
   }
 
@@ -165,13 +166,14 @@ struct Tile {
   PO_DEVICE void weigh(T (&sums)[kOwn][kOwn], const T (&w)[kOwn][kOwn], Matrix<const T> x,
                        i64 first, i64 width) const {
     each_own([&](int i, int j) { shared.weights[row_of(i)][column_of(j)] = w[i][j]; });
-    for (int base = 0; base < kColumns && left + base < columns(); base += kSteps) {
+    PO_ROLLED for (int base = 0; base < kColumns && left + base < columns(); base += kSteps) {
       const int n = threadIdx.x % kColumns;
       for (int s = threadIdx.x / kColumns; s < kSteps; s += kTeam / kColumns) {
         const i64 row = left + base + s;
         shared.right[s][n] = row < columns() && first + n < width ? x(row, first + n) : 0;
       }
       __syncthreads();
+#pragma unroll 4
       for (int s = 0; s < kSteps; ++s) {
         each_own([&](int i, int j) {
           const T weight = shared.weights[row_of(i)][base + s];
@@ -236,7 +238,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(attention_tile::kTeam)
+__global__ void __launch_bounds__(attention_tile::kTeam, 1)
     attend(const __grid_constant__ Attend<T> a) {
   using namespace attention_tile;
   using Kind = AttentionResult;
@@ -254,14 +256,9 @@ __global__ void __launch_bounds__(attention_tile::kTeam)
     Softmax<T> softmax;
     for (; tile.left < tile.columns(); tile.left += kColumns) {
       if (tile.is_all_later()) continue;
-      if (a.kind == Kind::kY) {
-        tile.scores(w);
-        softmax.take(w, sums, shared);
-      } else if (a.kind == Kind::kDv) {
-        tile.weights(w);
-      } else {
-        tile.score_gradients(w, a.means);
-      }
+      tile.scores(w);
+      a.kind == Kind::kY ? softmax.take(w, sums, shared) : tile.to_weights(w);
+      if (a.kind == Kind::kDq || a.kind == Kind::kDk) tile.to_gradients(w, a.means);
       tile.weigh(sums, w, p.heads.of(factors, head), first, a.columns);
     }
     if (a.kind == Kind::kY) softmax.finish(shared);
@@ -281,7 +278,7 @@ __global__ void __launch_bounds__(attention_tile::kTeam)
 
 // A block owns a tile of the result, and visits every head, query and key that is summed into it.
 template <class T>
-__global__ void __launch_bounds__(attention_tile::kTeam)
+__global__ void __launch_bounds__(attention_tile::kTeam, 1)
     attend_mask(const __grid_constant__ AttendMask<T> a) {
   using namespace attention_tile;
   __shared__ Shared<T> shared;
@@ -293,21 +290,22 @@ __global__ void __launch_bounds__(attention_tile::kTeam)
        task += gridDim.x) {
     const i64 matrix = task / (down * across);
     const i64 top = task / across % down * kRows, left = task % across * kColumns;
-    T sums[kOwn][kOwn] = {}, ds[kOwn][kOwn];
+    T ds[kOwn][kOwn];
+    each_own([&](int i, int j) { shared.weights[row_of(i)][column_of(j)] = 0; });
     for (i64 term = 0; term < p.heads.count(summed.heads); ++term) {
       const i64 head = p.heads.joined(summed.heads, term, matrix);
       for (i64 q = top; q < (summed.queries ? p.queries : top + 1); q += kRows) {
         for (i64 k = left; k < (summed.keys ? p.keys : left + 1); k += kColumns) {
-          Tile<T>{p, shared, head, q, k, false}.score_gradients(ds, a.means);
-          each_own([&](int i, int j) { sums[i][j] += ds[i][j]; });
+          const Tile<T> tile{p, shared, head, q, k, false};
+          tile.scores(ds), tile.to_weights(ds), tile.to_gradients(ds, a.means);
+          each_own([&](int i, int j) { shared.weights[row_of(i)][column_of(j)] += ds[i][j]; });
         }
       }
     }
-    each_own([&](int i, int j) { shared.weights[row_of(i)][column_of(j)] = sums[i][j]; });
     __syncthreads();
-    each_own([&](int i, int j) {
-      const int row = row_of(i), column = column_of(j);
-      if (top + row >= rows || left + column >= columns) return;
+    PO_ROLLED for (int at = threadIdx.x; at < kRows * kColumns; at += kTeam) {
+      const int row = at / kColumns, column = at % kColumns;
+      if (top + row >= rows || left + column >= columns) continue;
       T total = 0;
       for (int m = 0; m < (summed.queries ? kRows : 1); ++m) {
         for (int n = 0; n < (summed.keys ? kColumns : 1); ++n) {
@@ -315,7 +313,7 @@ __global__ void __launch_bounds__(attention_tile::kTeam)
         }
       }
       a.result[(matrix * rows + top + row) * columns + left + column] = total;
-    });
+    }
     __syncthreads();
   }
 }
