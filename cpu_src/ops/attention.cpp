@@ -13,7 +13,7 @@ class Forward {
 
   void run(i64 head, Range queries, Matrix<T> y, Matrix<T> statistics) {
     const Problem<T>& p = tile_.p;
-    tile_.start(head, queries);
+    tile_.start(head, queries, ahead_of(y.from(queries.begin), queries.size(), p.width));
     // A finite start, so that a masked score less the highest is never NaN.
     std::fill_n(highest_, pitch, std::numeric_limits<T>::lowest());
     std::fill_n(total_, pitch, 0);

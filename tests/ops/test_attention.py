@@ -102,6 +102,11 @@ def test_broadcasting(device, mask, kind, rng):
     check(device, [(3, 4, 2), (2, 1, 5, 2), (1, 3, 5, 3), mask], "float64", rng, kind, scale=0.3)
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+def test_few_queries(queries, dtype, rng):
+    check(PERFORM, [(2, queries, 37), (2, 200, 37), (2, 200, 70), (queries, 200)], dtype, rng)
+
+
 def test_one_long_head_is_summed_in_shares(rng):
     shapes = [(900, 16), (800, 16), (800, 5)]
     values = [rng.standard_normal(shape) for shape in shapes]

@@ -18,9 +18,9 @@ class ScoreGradients {
   explicit ScoreGradients(const Problem<T>& p)
       : tile(p), ds(kKeys * pitch), dy_(p.width * pitch), y_(p.width * pitch) {}
 
-  void start(i64 head, Range queries) {
+  void start(i64 head, Range queries, Ahead result = {}) {
     const Problem<T>& p = tile.p;
-    tile.start(head, queries);
+    tile.start(head, queries, result);
     tile.to_lanes(dy_.get(), p.heads.of(p.dy, head).from(queries.begin), p.width);
     tile.to_lanes(y_.get(), p.heads.of(p.y, head).from(queries.begin), p.width);
     const Matrix<const T> given = p.heads.of(p.statistics, head).from(0, queries.begin);
@@ -123,9 +123,7 @@ class KeySums {
     if (columns_ != padded_) copy_matrix<T>(result_, {sums_.data, padded_, 1}, keys_, columns_);
   }
 
-  Ahead ahead(Range keys) const {
-    return ahead_of<T>({sums_.from(keys.begin).data, sums_.row, 1}, keys.size(), padded_);
-  }
+  Ahead ahead(Range keys) const { return ahead_of(sums_.from(keys.begin), keys.size(), padded_); }
 
  private:
   void clear_until(i64 key) {
@@ -152,7 +150,8 @@ class Backward {
     const Problem<T>& p = tile.p;
     dk_.start(dk), dv_.start(dv);
     for (i64 block = query_block(p), i = share; i * block < p.queries; i += shares) {
-      scores_.start(head, piece(i, block, p.queries));
+      const Range queries = piece(i, block, p.queries);
+      scores_.start(head, queries, ahead_of(dq.from(queries.begin), queries.size(), p.depth));
       dk_.set_rows(p.heads.of(p.q, head), p.scale, scores_);
       dv_.set_rows(p.heads.of(p.dy, head), 1, scores_);
       bool has_sums = false;

@@ -6,6 +6,7 @@
 
 #include "common_src/ops/attention.h"
 #include "cpu_src/operation.h"
+#include "cpu_src/ops/attention/few_queries.h"
 #include "cpu_src/simd/math.h"
 #include "cpu_src/simd/tile_product.h"
 
@@ -53,7 +54,7 @@ bool is_finite(Matrix<const T> x, i64 rows, i64 columns) {
 
 // The rows of a matrix, for a product to fetch into the cache.
 template <class T>
-Ahead ahead_of(Matrix<const T> x, i64 rows, i64 columns) {
+Ahead ahead_of(Matrix<T> x, i64 rows, i64 columns) {
   constexpr i64 item = sizeof(T);
   if (x.column != 1 || rows <= 0) return {};
   if (x.row == columns) return {x.data, rows * columns * item};
@@ -80,11 +81,16 @@ class Tile {
   static constexpr i64 pitch = kQueries<T>, lanes = kLanes<T>;
 
   explicit Tile(const Problem<T>& problem)
-      : p(problem), scores(kKeys * pitch), q_(p.depth * pitch) {
+      : p(problem),
+        scores(kKeys * pitch),
+        q_(p.depth * pitch),
+        row_(std::max(p.depth, p.width) + lanes) {
     if (p.has_mask()) mask_rows_ = Buffer<T>(pitch * kKeys), mask_ = Buffer<T>(kKeys * pitch);
   }
 
-  void start(i64 new_head, Range new_queries) {
+  // `result` is fetched during the first product.
+  void start(i64 new_head, Range new_queries, Ahead result) {
+    result_ = result;
     head = new_head, queries = new_queries, vectors = ceil_div(queries.size(), lanes);
     k = p.heads.of(p.k, head), v = p.heads.of(p.v, head);
     to_lanes(q_.get(), p.heads.of(p.q, head).from(queries.begin), p.depth);
@@ -107,7 +113,8 @@ class Tile {
       if (masked == mask_height_ * keys.size()) continue;
       const bool is_diagonal = p.causal && keys.end - 1 > queries.begin;
       has_masked_ = masked > 0 || is_diagonal;
-      dots(scores.get(), k, keys, q_.get(), p.depth, ahead_of(v.from(first), keys.size(), p.width));
+      dots(scores.get(), k, keys, q_.get(), p.depth, ahead_of(v.from(first), keys.size(), p.width),
+           std::exchange(result_, {}));
       if (masked > 0 || p.added.first.data) apply_mask(keys.size());
       if (is_diagonal) hide_later_keys(keys);
       body(keys);
@@ -116,7 +123,17 @@ class Tile {
 
   // result[key][query] = the sum over columns of x[key][column] * by_lanes[column][query].
   void dots(T* result, Matrix<const T> x, Range keys, const T* by_lanes, i64 columns,
-            Ahead ahead = {}) const {
+            Ahead first = {}, Ahead second = {}) const {
+    if (goes_by_rows(x, columns)) {
+      clear(result, keys.size());
+      for (i64 i = 0; i < queries.size(); ++i) {
+        for (i64 j = 0; j < round_up(columns, lanes); ++j) {
+          row_.get()[j] = j < columns ? by_lanes[j * pitch + i] : 0;
+        }
+        dots_of_one(result + i, pitch, x.from(keys.begin), keys.size(), row_.get(), columns);
+      }
+      return;
+    }
     multiply<T>({x.from(keys.begin).data,
                  x.row,
                  x.column,
@@ -128,7 +145,7 @@ class Tile {
                  columns,
                  vectors,
                  false,
-                 {ahead}});
+                 {first, second}});
   }
 
   // result[column][query] (+)= the sum over keys of x[key][column] * weights[key][query].
@@ -136,7 +153,15 @@ class Tile {
              Ahead first = {}, Ahead second = {}) const {
     if (columns == 0) return;
     x = x.from(keys.begin);
-    if (!has_masked_ || is_finite(x, keys.size(), columns)) {
+    const bool is_safe = !has_masked_ || is_finite(x, keys.size(), columns);
+    if (is_safe && goes_by_rows(x, columns)) {
+      if (!add) clear(result, columns);
+      for (i64 i = 0; i < queries.size(); ++i) {
+        weigh_for_one(result + i, pitch, x, keys.size(), weights + i, columns);
+      }
+      return;
+    }
+    if (is_safe) {
       return multiply<T>({x.data,
                           x.column,
                           x.row,
@@ -165,9 +190,7 @@ class Tile {
 
   // to[column][query] = from[query][column], with zeros in the spare lanes.
   void to_lanes(T* to, Matrix<const T> from, i64 columns) const {
-    for (i64 j = 0; j < columns && queries.size() % lanes; ++j) {
-      store(to + j * pitch + (vectors - 1) * lanes, Vec<T>{});
-    }
+    if (queries.size() % lanes) clear(to + (vectors - 1) * lanes, columns);
     copy_matrix<T>({to, 1, pitch}, from, queries.size(), columns);
   }
 
@@ -193,6 +216,15 @@ class Tile {
   Matrix<const T> k, v;
 
  private:
+  // The first vector of each row.
+  static void clear(T* by_lanes, i64 rows) {
+    for (i64 j = 0; j < rows; ++j) store(by_lanes + j * pitch, Vec<T>{});
+  }
+
+  bool goes_by_rows(Matrix<const T> x, i64 columns) const {
+    return 4 * queries.size() < lanes && x.column == 1 && columns >= 2 * lanes;
+  }
+
   // Copies the mask as numbers to add, in one row if it is the same for every query. Returns how
   // many of them are kMasked.
   i64 read_mask(Range keys) {
@@ -242,8 +274,9 @@ class Tile {
     }
   }
 
-  const Buffer<T> q_;
+  const Buffer<T> q_, row_;
   Buffer<T> mask_rows_, mask_;
+  Ahead result_;
   i64 mask_height_ = 1;
   bool has_masked_ = false;
 };
