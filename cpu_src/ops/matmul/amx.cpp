@@ -34,9 +34,9 @@ bool is_available() {
 
 double cycles_of(const Gemm<float>& g) {
   const double rows = round_up(g.rows, kBlock), columns = round_up(g.columns, kBlock);
-  const double steps = round_up(g.steps, kBlock);
-  return g.groups *
-         (0.016 * rows * columns * steps + 0.6 * (rows + columns) * steps + 0.4 * rows * columns);
+  const double steps = round_up(g.steps, kBlock), packing = g.keeps_b() ? 0.2 : 1.2;
+  return g.groups * (0.016 * rows * columns * steps + 0.6 * rows * steps +
+                     packing * columns * steps + 0.4 * rows * columns);
 }
 
 // An operand's largest magnitude, which says whether the unit's result can be used.
@@ -60,16 +60,26 @@ class Largest {
 class Blocks {
  public:
   explicit Blocks(const Gemm<float>& g) : g_(g), cycles_(cycles_of(g)) {
-    // In blocks. Packed B takes up to half of L2, and less beside the next stretch's operands.
+    // These sizes are in blocks. Packed B takes up to half of L2.
     const i64 room = std::max<i64>(cache_bytes() / 2 / (kPacked * sizeof(unsigned)), 1);
-    const i64 steps = ceil_div(g.steps, kBlock), columns = ceil_div(g.columns, kBlock);
-    const bool is_deep = steps * std::min<i64>(columns, 6) > room;
-    const i64 depth = is_deep ? even_piece(steps, std::min<i64>(8, room)) : steps;
+    const i64 steps = ceil_div(g.steps, kBlock);
+    // With one stretch, tasks can be low, since a thread packs B once for them all.
+    constexpr i64 kLeastWidth = 6;
+    i64 depth = steps, width = room / steps, height = 4;
+    if (width < kLeastWidth) {
+      // Leaves room for C and for the next stretch. A transposed A is fetched a stretch at a time.
+      const bool by_rows = g.a_step.step == 1;
+      depth = even_piece(steps, std::min<i64>(by_rows ? 8 : 4, room));
+      width = room / 14, height = by_rows ? 16 : 12;
+    }
     depth_ = depth * kBlock;
-    width_ = even_piece(columns, room / (is_deep ? 14 : depth)) * kBlock;
-    height_ = even_piece(ceil_div(g.rows, kBlock), !is_deep ? 4 : g.a_row == 1 ? 12 : 16) * kBlock;
+    width_ = even_piece(ceil_div(g.columns, kBlock), width) * kBlock;
+    height_ = even_piece(ceil_div(g.rows, kBlock), height) * kBlock;
+    // A share's partial sums cost as much as about 100 steps, or fewer if they stay in the cache.
+    const i64 least_share = g.rows * g.columns > 1 << 16 ? 1024 : 512;
     const i64 blocks = g.groups * ceil_div(g.rows, 128) * ceil_div(g.columns, 256);
-    shares_ = count_shares(std::min(stretches(), ceil_div(g.steps, 1024)), blocks, cycles_, 1);
+    shares_ =
+        count_shares(std::min(stretches(), ceil_div(g.steps, least_share)), blocks, cycles_, 1);
   }
 
   bool run() {
@@ -105,11 +115,9 @@ class Blocks {
 
   struct Workspace {
     explicit Workspace(const Blocks& plan)
-        : a(packed_size(kBlock, plan.depth_)),
-          b(plan.all_b_.get() ? 0 : packed_size(plan.width_, plan.depth_)),
-          sums(kBlock * plan.sums_row()) {}
+        : a(packed_size(plan.panel_height(), plan.depth_)),
+          b(plan.all_b_.get() ? 0 : packed_size(plan.width_, plan.depth_)) {}
     Buffer<unsigned> a, b;
-    Buffer<float> sums;
     const float* source_of_b = nullptr;  // A thread's next task often has the same columns.
     i64 columns_of_b = 0, steps_of_b = 0;
   };
@@ -117,8 +125,8 @@ class Blocks {
   static i64 packed_size(i64 lines, i64 steps) {
     return ceil_div(lines, kBlock) * ceil_div(steps, kBlock) * kPacked;
   }
-  // An odd number of cache lines, so that a tile's rows fall in different sets.
-  i64 sums_row() const { return width_ + kSide; }
+  // A constant B comes from far away, and more rows give each of its strips time to arrive.
+  i64 panel_height() const { return all_b_.get() ? std::min(height_, 4 * kBlock) : kBlock; }
   i64 stretches() const { return ceil_div(g_.steps, depth_); }
   i64 tasks() const {
     return shares_ * g_.groups * ceil_div(g_.rows, height_) * ceil_div(g_.columns, width_);
@@ -144,7 +152,7 @@ class Blocks {
   // Every stretch in turn, and then the largest magnitude.
   void prepare_b() {
     const i64 size = packed_size(g_.columns, g_.steps);
-    const Recipe recipe{kPacked, g_.columns, g_.steps, g_.b_column.step, g_.b_step.step, depth_, 0};
+    const Recipe recipe{kPacked, g_.columns, g_.steps, g_.b_column.step, g_.b_step.step, depth_};
     const auto* const source = reinterpret_cast<const unsigned*>(g_.b);
     all_b_ = Prepared<unsigned>(source, recipe, size + 1, [&](unsigned* packed) {
       for (i64 s = 0; s < stretches(); ++s) {
@@ -171,22 +179,19 @@ class Blocks {
 
   void compute(const Block& block, Workspace& w) {
     const Registers registers;
-    const i64 columns = block.columns.size(), strips = ceil_div(columns, kBlock);
     for (i64 s = block.stretches.begin; s < block.stretches.end; ++s) {
       const Range steps = piece(s, depth_, g_.steps);
-      const i64 blocks = ceil_div(steps.size(), kBlock);
-      const unsigned* const b = packed_b(block, steps, w);
-      for (i64 top = block.rows.begin; top < block.rows.end; top += kBlock) {
-        const Range rows = Range{top, top + kBlock} & block.rows;
+      Panel panel{w.a.get(), packed_b(block, steps, w), ceil_div(steps.size(), kBlock)};
+      panel.c_row = g_.c_row, panel.columns = block.columns.size();
+      panel.adds = s > block.stretches.begin;
+      for (i64 top = block.rows.begin; top < block.rows.end; top += panel_height()) {
+        const Range rows = Range{top, top + panel_height()} & block.rows;
         largest_a_.note(pack(w.a.get(), lines_of_a(block.a, rows, steps), true));
-        gemm::Fetcher fetcher = needed_after(block, rows, s);
-        fetcher.spread_over(strips * blocks * kFetches, 8);
-        for (i64 j = 0; j < strips; ++j) {
-          multiply_blocks(w.sums.get() + j * kBlock, sums_row(), w.a.get(),
-                          b + j * blocks * kPacked, blocks, fetcher);
+        panel.c = block.c + top * g_.c_row + block.columns.begin, panel.rows = rows.size();
+        multiply_panel(panel, needed_after(block, panel, rows, s));
+        if (g_.epilogue && shares_ == 1 && s + 1 == block.stretches.end) {
+          g_.epilogue->finish(panel.c, panel.c, g_.c_row, panel.rows, panel.columns);
         }
-        write(block.c + top * g_.c_row + block.columns.begin, w.sums.get(), rows.size(), columns,
-              s > block.stretches.begin, s + 1 == block.stretches.end);
       }
     }
   }
@@ -197,20 +202,22 @@ class Blocks {
   }
 
   // What to fetch during one panel: where its sums go, and a part of the operands that come next.
-  gemm::Fetcher needed_after(const Block& block, Range rows, i64 stretch) const {
+  gemm::Fetcher needed_after(const Block& block, const Panel& p, Range rows, i64 stretch) const {
     gemm::Fetcher fetcher;
     const bool is_last = stretch + 1 == block.stretches.end;
-    const float* const c = block.c + rows.begin * g_.c_row + block.columns.begin;
-    if (stretch == block.stretches.begin)
-      fetcher.add(c, rows.size(), block.columns.size(), g_.c_row);
+    if (all_b_.get() && rows.begin == block.rows.begin) {
+      const i64 strip = p.blocks * kPacked, rest = (ceil_div(p.columns, kBlock) - 1) * strip;
+      fetcher.add(p.b + strip, 1, rest, rest);
+    }
+    if (stretch == block.stretches.begin) fetcher.add(p.c, p.rows, p.columns, g_.c_row);
     if (g_.epilogue && is_last && shares_ == 1) {
-      g_.epilogue->fetch(fetcher, c, rows.size(), block.columns.size());
+      g_.epilogue->fetch(fetcher, p.c, p.rows, p.columns);
     }
     const auto add_part = [&](const Lines& x, i64 part, i64 parts) {
       fetcher.add_part(x.data, {x.lines, x.line}, {x.steps, x.step}, part, parts);
     };
-    const i64 panel = (rows.begin - block.rows.begin) / kBlock;
-    const i64 panels = ceil_div(block.rows.size(), kBlock);
+    const i64 panel = (rows.begin - block.rows.begin) / panel_height();
+    const i64 panels = ceil_div(block.rows.size(), panel_height());
     const Range next = piece(stretch + 1, depth_, g_.steps);
     if (!is_last && !all_b_.get())
       add_part(lines_of_b(block.b, block.columns, next), panel, panels);
@@ -219,22 +226,10 @@ class Blocks {
     } else if (!is_last && panel + 1 == panels) {
       add_part(lines_of_a(block.a, piece(block.rows.begin / kBlock, kBlock, g_.rows), next), 0, 1);
     } else if (g_.a_step.step == 1 || stretches() == 1) {
-      const Range below = Range{rows.end, rows.end + kBlock} & Range{0, g_.rows};
+      const Range below = Range{rows.end, rows.end + panel_height()} & Range{0, g_.rows};
       add_part(lines_of_a(block.a, below, piece(stretch, depth_, g_.steps)), 0, 1);
     }
     return fetcher;
-  }
-
-  void write(float* c, float* sums, i64 rows, i64 columns, bool adds, bool is_last) const {
-    const bool finishes = g_.epilogue && is_last && shares_ == 1;
-    for (i64 i = 0; i < rows && (adds || !finishes); ++i) {
-      float *const old = c + i * g_.c_row, *const own = sums + i * sums_row();
-      float* const to = finishes ? own : old;
-      for_each_vector<float>(columns, [=](i64 j, auto count) {
-        store(to + j, adds ? load(own + j) + load(old + j, count) : load(own + j), count);
-      });
-    }
-    if (finishes) g_.epilogue->finish(c, sums, sums_row(), rows, columns);
   }
 
   const Gemm<float>& g_;
@@ -247,12 +242,12 @@ class Blocks {
 }  // namespace
 
 bool multiply(const Gemm<float>& g) {
-  constexpr double kLeastCycles = 2e4;  // Of one matrix. The unit takes a while to start.
+  // The unit takes a while to start, and slows down more than vectors do on a shared core.
+  constexpr double kLeastProducts = 2e6, kLeastGain = 1.3;
   const bool is_packable =
       (g.a_row == 1 || g.a_step.step == 1) && (g.b_column.step == 1 || g.b_step.step == 1);
-  const double cycles = cycles_of(g);
-  return is_packable && cycles > kLeastCycles * g.groups && cycles < 0.9 * g.cycles() &&
-         is_available() && Blocks(g).run();
+  return is_packable && 1.0 * g.rows * g.columns * g.steps > kLeastProducts &&
+         kLeastGain * cycles_of(g) < g.cycles() && is_available() && Blocks(g).run();
 }
 
 }  // namespace po::amx

@@ -3,10 +3,12 @@
 // The unit multiplies bfloat16 numbers, which have 8 significant bits, and sums in float32. A float
 // is exactly the sum of three of them: high + middle + low. Of the nine products of two floats'
 // parts, three are below a float's rounding error. The other six take the unit less than half as
-// long as one multiply-add takes the vector units.
+// long as one multiply-add takes the vector units. It drops subnormal parts, so a float below
+// 2**-103 may lose digits.
 #pragma once
 
 #include "cpu_src/ops/matmul/fetcher.h"
+#include "cpu_src/simd/copy.h"
 #include "cpu_src/simd/vector.h"
 
 namespace po::amx {
@@ -101,7 +103,7 @@ inline unsigned pack(unsigned* packed, const Lines x, bool is_a) {
 
 // Registers 0 to 3 hold the sums, 4 and 5 the halves of a part of A, and 6 and 7 those of B.
 template <int kRegister>
-PO_INLINE void load_tile(const void* from, i64 pitch = 64) {
+PO_INLINE void load_tile(const void* from, i64 pitch = kVectorBytes) {
   asm volatile("tileloadd (%0,%1), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kRegister) : "memory");
 }
 
@@ -130,11 +132,18 @@ PO_INLINE void next_of_b(const unsigned* part) {
 // How often `multiply_blocks` advances the fetcher for each block.
 inline constexpr int kFetches = 6;
 
-// Gives kBlock x kBlock sums, over `blocks` blocks of steps.
-PO_INLINE void multiply_blocks(float* sums, i64 sums_row, const unsigned* a, const unsigned* b,
-                               i64 blocks, gemm::Fetcher& fetcher) {
+// Gives kBlock x kBlock sums over `blocks` blocks of steps, or adds to them.
+PO_INLINE void multiply_blocks(float* sums, i64 sums_row, bool adds, const unsigned* a,
+                               const unsigned* b, i64 blocks, gemm::Fetcher& fetcher) {
   constexpr i64 kMiddle = 2 * kTile, kLow = 4 * kTile;
-  asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+  float* const lower = sums + kSide * sums_row;
+  const i64 pitch = sums_row * sizeof(float);
+  if (adds) {
+    load_tile<0>(sums, pitch), load_tile<2>(lower, pitch);
+    load_tile<1>(sums + kSide, pitch), load_tile<3>(lower + kSide, pitch);
+  } else {
+    asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+  }
   for (; blocks > 0; --blocks, a += kPacked, b += kPacked) {
     load_tile<6>(b), load_tile<7>(b + kTile);
     next_of_a(a + kLow), fetcher.advance();
@@ -144,10 +153,37 @@ PO_INLINE void multiply_blocks(float* sums, i64 sums_row, const unsigned* a, con
     next_of_b(b + kLow), fetcher.advance();
     next_of_b(b), fetcher.advance();
   }
-  float* const lower = sums + kSide * sums_row;
-  const i64 pitch = sums_row * sizeof(float);
   store_tile<0>(sums, pitch), store_tile<2>(lower, pitch);
   store_tile<1>(sums + kSide, pitch), store_tile<3>(lower + kSide, pitch);
+}
+
+// A few rows of C, with their packed operands.
+struct Panel {
+  const unsigned *a, *b;
+  i64 blocks;
+  float* c = nullptr;
+  i64 c_row = 0, rows = 0, columns = 0;
+  bool adds = false;
+};
+
+inline void multiply_panel(const Panel p, gemm::Fetcher fetcher) {
+  const i64 down = ceil_div(p.rows, kBlock), across = ceil_div(p.columns, kBlock);
+  fetcher.spread_over(down * across * p.blocks * kFetches, 8);
+  alignas(kCacheLine) float edge[kBlock * kBlock];  // Stands in for a block that C cuts short.
+  for (i64 j = 0; j < across; ++j) {
+    for (i64 i = 0; i < down; ++i) {
+      const i64 height = piece(i, kBlock, p.rows).size(),
+                width = piece(j, kBlock, p.columns).size();
+      const bool is_whole = height == kBlock && width == kBlock;
+      float* const c = p.c + (i * p.c_row + j) * kBlock;
+      const CopyAxis axes[] = {{height, kBlock, p.c_row}, {width, 1, 1}};
+      if (!is_whole && p.adds) copy_strided(edge, c, axes, 2);
+      multiply_blocks(is_whole ? c : edge, is_whole ? p.c_row : kBlock, p.adds,
+                      p.a + i * p.blocks * kPacked, p.b + j * p.blocks * kPacked, p.blocks,
+                      fetcher);
+      if (!is_whole) copy_back(edge, c, axes, 2);
+    }
+  }
 }
 
 }  // namespace po::amx

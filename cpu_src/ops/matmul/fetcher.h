@@ -42,7 +42,7 @@ class Fetcher {
   }
 
  private:
-  static constexpr int kMost = 6;
+  static constexpr int kMost = 8;
 
   PO_INLINE bool start_row() {
     if (area_ == count_) return each_ = 0, false;

@@ -59,7 +59,7 @@ class Blocks {
     i64 deepest = std::clamp(room / columns, copies_a_ ? kUsualDepth / 2 : kUsualDepth,
                              kMostPanelBytes / item / kRows);
     // The next stretch's operands must fit in the cache beside this one's.
-    if (copies_a_ && packs_b_ && plain_steps) deepest = std::min(deepest, kUsualDepth);
+    if (copies_a_ && packs_b_ && plain_steps) deepest = std::min(deepest, kUsualDepth / 2);
     // A few long rows of B at a time are few enough streams for the hardware to fetch ahead.
     if (!packs_b_ && !small_b) {
       deepest =
@@ -78,7 +78,9 @@ class Blocks {
                  !g.epilogue;
     // With many columns or rows there are tasks enough without dividing the sums.
     const i64 blocks = g.groups * ceil_div(g.rows, 64) * ceil_div(g.columns, 256);
-    if (g.may_share) shares_ = count_shares(stretches(), blocks, g.cycles(), 8.0 * size());
+    // Shares matter more where any other cut would make each task copy a whole operand.
+    const double overhead = (copies_a_ && packs_b_ ? 0.7 : 8.0) * size();
+    if (g.may_share) shares_ = count_shares(stretches(), blocks, g.cycles(), overhead);
   }
 
   void run() {
@@ -199,7 +201,7 @@ class Blocks {
   // What to fetch during one panel. Null if that would be too short to hide the wait.
   gemm::Fetcher* plan_fetches(gemm::Fetcher& fetcher, const gemm::Panel<T>& panel,
                               const Block& block, Range rows, i64 stretch) const {
-    if (panel.steps < 16 || g_.step_run != g_.steps) return nullptr;
+    if (panel.steps < 32 || g_.step_run != g_.steps) return nullptr;
     const Range steps = piece(stretch, depth_, g_.steps),
                 next = piece(stretch + 1, depth_, g_.steps);
     const bool is_last = stretch + 1 == block.stretches.end;
