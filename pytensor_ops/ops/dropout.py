@@ -51,7 +51,7 @@ def dropout(x: TensorLike, rate: TensorLike, rng: Variable) -> tuple[Variable, T
 
     A function drops the same elements at every call unless it updates `rng`, as in the example.
     PyMC and pytensor-ml find that update by themselves. Under `vectorize_graph`, the new axes share
-    one mask.
+    one mask. PyTensor's "PYTORCH" mode takes no generator, so it cannot run this.
 
     Parameters
     ----------
