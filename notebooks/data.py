@@ -6,6 +6,7 @@ import os
 import zlib
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -79,6 +80,18 @@ def resnet18() -> dict[str, np.ndarray]:
 
     digest = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"
     return load(_from_hugging_face("timm/resnet18.a1_in1k", "model.safetensors", digest))
+
+
+def dinov2_small() -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Meta AI's configuration, and its weights by name, under Apache-2.0."""
+    from safetensors.numpy import load
+
+    digests = {
+        "config.json": "1809f83e3bdb1609a501a610ad4a742f4fd8ae44d72ca4aa0df52d1f2ac8628d",
+        "model.safetensors": "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+    }
+    config, weights = (_from_hugging_face("facebook/dinov2-small", *e) for e in digests.items())
+    return json.loads(config), load(weights)
 
 
 def imagenet_classes() -> list[str]:
