@@ -21,8 +21,8 @@ template <class T>
 struct Plan {
   Plan(const Problem<T>& problem, Pass pass) {
     const i64 channels = problem.channels, pixels = problem.pixels;
-    const i64 points = std::max<i64>(problem.points, 1),
-              reads = points << int(problem.method) * problem.rank;
+    const i64 points = std::max<i64>(problem.points, 1);
+    const i64 reads = points << int(problem.method) * problem.rank;
     const bool spreads = pass == Pass::kImageGrad, planar = !problem.channels_last;
     transposes = planar && channels >= kManyChannels<T> && reads >= pixels;
     across_channels =
@@ -31,11 +31,12 @@ struct Plan {
     threads = threads_for(problem.batch *
                           (reads * (1 + channels / 2.0) + spreads * pixels / 4.0 * channels));
 
-    // Each further task of the image's gradient places all the points again.
+    // Each further task of the image's gradient places all the points again, so it has as few as
+    // will fill the threads. No sum crosses its channels, so that changes no result.
     const i64 wanted = ceil_div(spreads ? threads : kEnoughTasks, problem.batch);
     // Tasks that write the same pixels must not share a cache line.
-    const i64 unit = planar && !transposes ? 1 : kCacheLine / sizeof(T),
-              units = ceil_div(channels, unit);
+    const i64 unit = planar && !transposes ? 1 : kCacheLine / sizeof(T);
+    const i64 units = ceil_div(channels, unit);
     i64 most = spreads || transposes ? ceil_div(units, wanted) : units;
     if (planar && channels >= kManyChannels<T>) {
       most = std::min<i64>(most, kGroupBytes / sizeof(T) / unit / std::min(pixels, 4 * reads));
@@ -50,11 +51,12 @@ struct Plan {
                  pixels * channels * i64{sizeof(T)} <= 2 * kGroupBytes;
   }
 
-  bool across_channels;
-  bool
-      transposes;  // Whether a task works on copies of the image and the blocks with channels last.
-  bool separates;  // Whether it works on copies of the blocks with channels first.
-  bool prefetches;  // Whether it fetches the next sample's image meanwhile.
+  bool copies_blocks() const { return transposes || separates; }
+
+  bool across_channels;  // Whether a vector's lanes are channels, and not points.
+  bool transposes;       // Whether a task copies the image and its blocks to channels last.
+  bool separates;        // Whether it copies its blocks to channels first.
+  bool prefetches;       // Whether it fetches the next sample's image meanwhile.
   int threads;
   i64 group, groups, part, parts;
 };
@@ -69,20 +71,21 @@ class Worker {
         grid_(grid),
         taps_(problem, plan.separates ? problem.channels : 1, pass == Pass::kGridGrad),
         image_(plan.transposes ? plan.group * problem.pixels : 0),
-        block_(plan.transposes || plan.separates ? plan.group * kBlock : 0) {}
+        block_(plan.copies_blocks() ? plan.group * kBlock : 0) {}
 
   void sample(i64 n, Range channels, Range points, const T* x, T* y) {
     const i64 width = channels.size();
     const View<const T> image = read_image(x, n, channels);
     for_each_block(n, points, [&](i64 p) {
       const View<T> result = view(y, n, channels, problem_.points, p);
-      const View<T> block = plan_.transposes || plan_.separates ? block_copy<T>() : result;
+      const View<T> block = plan_.copies_blocks() ? block_copy<T>() : result;
       plan_.across_channels
           ? sample_across_channels(taps_, image, block, width)
           : sample_across_points(taps_, image, block, width, lookahead(image.data, p, kLanes<T>));
       if (plan_.separates) join(result.data, block.data, width, taps_.count());
-      if (plan_.transposes)
+      if (plan_.transposes) {
         transpose(result.data, result.channel, block.data, block.position, taps_.count(), width);
+      }
     });
   }
 
@@ -99,8 +102,9 @@ class Worker {
                          : spread_across_points<1>(taps_, image, upstream, width, problem_.pixels,
                                                    lookahead(image.data, p, kTurns));
     });
-    if (plan_.transposes)
+    if (plan_.transposes) {
       transpose(result.data, result.channel, image.data, image.position, problem_.pixels, width);
+    }
   }
 
   // Writes these channels' share of the grid's gradient.
@@ -132,8 +136,8 @@ class Worker {
 
   // For the block at point p, which advances once for each `each` taps of a channel.
   Lookahead lookahead(const T* image, i64 p, int each) const {
-    const double bytes = plan_.prefetches * sizeof(T) * problem_.pixels,
-                 sample = bytes * problem_.channels;
+    const double bytes = plan_.prefetches * sizeof(T) * problem_.pixels;
+    const double sample = bytes * problem_.channels;
     return {reinterpret_cast<std::uintptr_t>(image) +
                 std::uintptr_t(sample + sample * p / problem_.points),
             std::uintptr_t(bytes * each / (problem_.points * taps_.corners()))};
@@ -164,9 +168,10 @@ class Worker {
   View<const T> read_block(const T* dy, i64 n, Range channels, i64 first) const {
     const View<const T> from = view(dy, n, channels, problem_.points, first);
     if (plan_.separates) separate(block_.get(), from.data, channels.size(), taps_.count());
-    if (plan_.transposes)
+    if (plan_.transposes) {
       transpose(block_.get(), plan_.group, from.data, from.channel, channels.size(), taps_.count());
-    return plan_.transposes || plan_.separates ? block_copy<const T>() : from;
+    }
+    return plan_.copies_blocks() ? block_copy<const T>() : from;
   }
 
   void clear(View<T> image, i64 width) const {

@@ -103,7 +103,8 @@ FAMILIES = [
     )
 ]
 LARGE = {
-    "grid_sample": (po.grid_sample, (2, 40, 30, 30), (2, 50, 50, 2)),
+    "grid_sample": (po.grid_sample, (1, 40, 30, 30), (1, 50, 50, 2)),
+    "grid_sample_few_channels": (po.grid_sample, (1, 3, 60, 60), (1, 90, 90, 2)),
     "affine_grid": (partial(po.affine_grid, size=(300, 200)), (2, 2, 3)),
 }
 
@@ -136,7 +137,7 @@ def some_grid(rng, batch, size, dtype, reach=1.3):
 @given(st.data(), st.integers(1, 3), some.dtypes, st.booleans(), st.booleans())
 def test_random(device, data, rank, dtype, align_corners, channels_last):
     rng = np.random.default_rng(data.draw(st.integers(0, 999)))
-    batch, channels = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 2, 3, 5, 7, 18]))
+    batch, channels = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 2, 3, 4, 7, 18]))
     lengths = st.integers(1, 4) | st.integers(1, {1: 400, 2: 20, 3: 6}[rank])
     sizes, points = (data.draw(some.per_axis(lengths, rank)) for _ in range(2))
     x = data.draw(some.arrays(some.data_shape(batch, channels, sizes, channels_last), dtype))
@@ -157,7 +158,7 @@ def test_random(device, data, rank, dtype, align_corners, channels_last):
     [
         (1, 83, (9, 8), (20, 17)),
         (8, 70, (5,), (9,)),
-        (1, 9, (90, 90), (6, 5)),
+        (1, 13, (140, 130), (40, 30)),
         (1, 2, (7,), (2500,)),
     ],
 )

@@ -74,7 +74,7 @@ def _sampler(
             for size, tap in zip(sizes[1:], corner[1:], strict=True):
                 index, inside, weight = index * size + tap[0], inside & tap[1], weight * tap[2]
             index = xp.broadcast_to(index, (batch, x.shape[1], index.shape[2]))
-            # In two steps, so that a NaN weight reaches the result and not the adjoint's pixel 0.
+            # The mask is on the pixel, so a NaN weight reaches the result and not the adjoint.
             y = y + weight * xp.where(inside, fw.take_along(planes, index, 2), 0)
         result = xp.reshape(y, (*x.shape[:2], *grid.shape[1:-1]))
         return xp.moveaxis(result, 1, -1) if op.channels_last else result
