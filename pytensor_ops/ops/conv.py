@@ -246,7 +246,8 @@ def _padded(op: Conv, mode: str, x: TensorVariable, w: TensorVariable) -> Tensor
         span, before, after = op.span_and_padding(d, kernel[d])
         amount = before + after
         if op.padding_mode == "same":
-            amount = span - 1 - (0 if op.stride[d] == 1 else (size - 1) % op.stride[d])
+            step = op.stride[d]
+            amount = span - 1 if step == 1 else (size - 1) // step * step + span - size
         amounts.append(max(amount, 0) if isinstance(amount, int) else pt.maximum(amount, 0))
     named = {"same": "half", "full": "half", "causal": "all"}.get(op.padding_mode)
     first = named or tuple(before for before, _ in op.padding)
