@@ -21,7 +21,7 @@ struct Pad {
 namespace po::cuda {
 
 template <class T, class I>
-__global__ void __launch_bounds__(kThreads) pad_elements(const __grid_constant__ Pad<T, I> a) {
+__global__ void __launch_bounds__(kThreads, 2) pad_elements(const __grid_constant__ Pad<T, I> a) {
   const pad::Axis<I>&z = a.axes[0], &y = a.axes[1], &x = a.axes[2];
   for_each_index(a.size, [&](I index) {
     I plane = index;
