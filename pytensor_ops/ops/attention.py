@@ -75,7 +75,8 @@ class _Formula:
         is_busy, is_used = allowed.any(-1, keepdims=True), allowed.any(-2, keepdims=True).mT
         self.q = pt.switch(is_busy, q, number(0))
         self.k, self.v = (pt.switch(is_used, x, number(0)) for x in (k, v))
-        scores = pt.add(self.scale * self.q @ self.k.mT, *(m for m in masks if m.dtype != "bool"))
+        added = (m for m in masks if m.dtype != "bool")
+        scores = sum(added, start=self.scale * self.q @ self.k.mT)
         self.scores = pt.switch(allowed, scores, number(-np.inf))
         self.weights = softmax(pt.switch(is_busy, self.scores, number(0))) * is_busy
 
