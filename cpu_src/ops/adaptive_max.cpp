@@ -7,7 +7,7 @@
 namespace po::adaptive_max {
 namespace {
 
-constexpr i64 kTaskElements = 1 << 14, kTileBytes = 32 << 10;
+constexpr i64 kTaskElements = 1 << 14, kTileBytes = 256 << 10;
 // A larger plane is not transposed, which also keeps its positions within a lane's integer.
 constexpr i64 kMostPositions = 1 << 20;
 

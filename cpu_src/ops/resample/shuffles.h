@@ -1,17 +1,21 @@
 // Taps along a row whose positions hold too few channels to fill a vector.
 //
-// A vector of outputs is a sum of terms. A term loads two vectors of the row, gives each lane one
-// of their elements, and weighs it. So doubling a row linearly takes two terms, and halving four.
+// A vector of outputs is a sum of terms. A term loads a stretch of the row, gives each lane one of
+// its elements, and weighs it. So doubling a row linearly takes two terms.
 #pragma once
 
 #include "cpu_src/ops/resample/taps.h"
 
 namespace po::resample {
 
-// The elements at `indices`, which are below two vectors' worth.
+// The vectors in a term's stretch. Only AVX-512 shuffles two in one instruction.
+inline constexpr int kLoads = kVectorBytes == 64 ? 2 : 1;
+
+// The elements of a stretch at `indices`.
 template <class T>
 PO_INLINE Vec<T> pick(const T* from, Vec<Int<T>> indices) {
 #if defined(__AVX2__) && !defined(__clang__)
+  if constexpr (kLoads == 1) return __builtin_shuffle(load(from), indices);
   return __builtin_shuffle(load(from), load(from + kLanes<T>), indices);
 #else
   Vec<T> picked{};
@@ -24,7 +28,7 @@ template <class T>
 class Shuffles {
  public:
   // How many elements a term loads. So up to this many may be read beyond a row's end.
-  static constexpr i64 kReach = 2 * kLanes<T>;
+  static constexpr i64 kReach = kLoads * kLanes<T>;
 
   Shuffles(const Taps<T>& taps, i64 inner)
       : from_width_(taps.sources() * inner),
@@ -92,8 +96,9 @@ class Shuffles {
     for_each_vector<T>(width, [&](i64 column, auto count) {
       // The hardware does not foresee N short rows side by side.
       prefetch_strip<N>(to + N * (width + column));
-      for (i64 i = 0; i < share; ++i, ahead += kLanes<T>)
+      for (i64 i = 0; i < share; ++i, ahead += kLanes<T>) {
         prefetch_strip<N>(from + N * (from_pitch + ahead));
+      }
       Vec<T> sums[N];
       PO_EACH(r) sums[r] = -Vec<T>{};
       for (i64 t = start[0], end = *++start; t < end; ++t) {

@@ -97,9 +97,9 @@ class Taps {
       const i64 first = starts[o] + skipped, last = std::min(first + kGroup, starts[o + 1]);
       prefetch_strip<N>(to + kAhead<T>);
       for (i64 t = first; t < last; ++t) {
-        prefetch_strip<N>(from + taps[t].source * width + kAhead<T>);
-        PO_EACH(v)
-        sums[v] += taps[t].weight * load_strip<N>(from + taps[t].source * width, v, count);
+        const T* const row = from + taps[t].source * width;
+        prefetch_strip<N>(row + kAhead<T>);
+        PO_EACH(v) sums[v] += taps[t].weight * load_strip<N>(row, v, count);
       }
       if (skipped) PO_EACH(v) sums[v] += load_strip<N>(to, v, count);
       PO_EACH(v) store_strip<N>(to, v, sums[v], count);
@@ -112,8 +112,9 @@ class Taps {
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     std::vector<Tap<T>> taps(taps_.size());
     for (i64 o = outputs() - 1; o >= 0; --o) {
-      for (auto* tap = begin(o); tap < end(o); ++tap)
+      for (auto* tap = begin(o); tap < end(o); ++tap) {
         taps[--starts[tap->source]] = {o, tap->weight};
+      }
     }
     sources_ = outputs();
     starts_ = std::move(starts), taps_ = std::move(taps);
