@@ -110,6 +110,16 @@ def test_large_float32_products_keep_their_digits_and_their_range(rng, scale, od
         np.testing.assert_allclose(result, expected, 1.5e-6)
 
 
+@pytest.mark.parametrize(("tiny", "other"), [(1e-28, 1), (1e-33, 1), (1e-37, 1), (1e-36, 1e12)])
+def test_a_row_of_tiny_numbers_keeps_its_digits(rng, tiny, other):
+    a, b = 1 + rng.random((2, 160, 160), "float32")
+    a[77] *= tiny
+    b *= other
+    inputs, expected = symbols([a, b]), a.astype(float) @ b.astype(float)
+    for result in PERFORM.calls(PERFORM.function(inputs, product(*inputs)), a, b):
+        np.testing.assert_allclose(result, expected, 1.5e-6)
+
+
 def test_a_product_with_the_identity_is_exact(rng):
     a = rng.standard_normal((200, 192), "float32")
     np.testing.assert_array_equal(check(a, np.eye(192, dtype="float32"))[-1], a)

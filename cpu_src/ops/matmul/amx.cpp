@@ -99,7 +99,7 @@ class Blocks {
            share_of(share, shares_, stretches())},
           workspaces.get(thread, *this));
     });
-    if (!largest_a_.is_in_range() || !largest_b_.is_in_range()) return false;
+    if (!largest_a_.is_in_range() || !largest_b_.is_in_range() || has_tiny_sums()) return false;
     partials.sum();
     if (g_.epilogue && shares_ > 1) g_.epilogue->finish_rows(g_.c, g_.groups * g_.rows);
     return true;
@@ -189,11 +189,32 @@ class Blocks {
         largest_a_.note(pack(w.a.get(), lines_of_a(block.a, rows, steps), true));
         panel.c = block.c + top * g_.c_row + block.columns.begin, panel.rows = rows.size();
         multiply_panel(panel, needed_after(block, panel, rows, s));
-        if (g_.epilogue && shares_ == 1 && s + 1 == block.stretches.end) {
+        if (s + 1 < block.stretches.end) continue;
+        note_least_sum(panel);
+        if (g_.epilogue && shares_ == 1) {
           g_.epilogue->finish(panel.c, panel.c, g_.c_row, panel.rows, panel.columns);
         }
       }
     }
+  }
+
+  // Negating a magnitude's bits reverses their order, but leaves 0 as the lowest.
+  void note_least_sum(const Panel& panel) {
+    Words highest{};
+    for (i64 r = 0; r < panel.rows; ++r) {
+      for_each_vector<float>(panel.columns, [&](i64 j, auto count) {
+        const Words bits = bit_cast<Words>(load(panel.c + r * panel.c_row + j, count));
+        highest = greater_of(highest, -(bits & 0x7fffffff));
+      });
+    }
+    negated_least_sum_.note(across_lanes<unsigned>(highest, greater_of<Words>)[0]);
+  }
+
+  // Whether some sum is so small that the subnormal parts, which the unit drops, would show in it.
+  bool has_tiny_sums() const {
+    const float least = bit_cast<float>(-negated_least_sum_.bits());
+    const float largest = bit_cast<float>(std::max(largest_a_.bits(), largest_b_.bits()));
+    return least != 0 && least < 0x1p-100f * std::max(largest, 1.0f);
   }
 
   Lines lines_of_a(const float* a, Range rows, Range steps) const {
@@ -236,7 +257,7 @@ class Blocks {
   const double cycles_;
   i64 depth_, width_, height_, shares_;
   Prepared<unsigned> all_b_;
-  Largest largest_a_, largest_b_;
+  Largest largest_a_, largest_b_, negated_least_sum_;
 };
 
 }  // namespace
