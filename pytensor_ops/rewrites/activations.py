@@ -1,6 +1,7 @@
-"""Hands a ReLU to PyTensor's elementwise fusion where that saves a pass over the data."""
+"""Hands an activation to a neighbour, where that saves a pass over the data."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.compile import optdb
@@ -9,7 +10,19 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
 from pytensor.tensor.elemwise import Elemwise
 
-from pytensor_ops.ops.activations import Relu
+from pytensor_ops.ops.activations import ActivationOp, RectifierOp, Relu
+from pytensor_ops.ops.gelu import GeluOp
+
+
+def activation_props(op: Any) -> dict[str, Any] | None:
+    """The props that make another kernel do this activation's work, or its gradient's."""
+    if isinstance(op, ActivationOp):
+        return {"activation": op.activation, "parameter": op.parameter}
+    if isinstance(op, RectifierOp):
+        return {"activation": "relu6" if op.capped else "relu"}
+    if isinstance(op, GeluOp):
+        return {"activation": "gelu" if op.approximate == "none" else "gelu_tanh"}
+    return None
 
 
 @node_rewriter([Relu])

@@ -13,9 +13,9 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor_ops.ops.activations import Activation, Relu
 from pytensor_ops.ops.fused_conv import FusedConv
 from pytensor_ops.ops.gelu import Gelu
+from pytensor_ops.rewrites.activations import activation_props
 from pytensor_ops.rewrites.constant_norm import po_fold_norm
 from pytensor_ops.rewrites.conv import private_conv
-from pytensor_ops.rewrites.fused_products import _activation
 
 
 def _instead_of(node: Apply, op: FusedConv, inputs: list[Variable]) -> Sequence[Variable]:
@@ -41,7 +41,7 @@ def po_fold_any_activation(fgraph: FunctionGraph, node: Apply) -> Sequence[Varia
     op: Any = total.owner.op if total.owner and len(fgraph.clients[total]) == 1 else None
     if not (op.then == "none" if isinstance(op, FusedConv) else private_conv(fgraph, total)):
         return None
-    props = _activation(node.op)
+    props: Any = activation_props(node.op)
     fused = op.relative(FusedConv, then=props.pop("activation"), **props)
     return _instead_of(node, fused, total.owner.inputs)
 

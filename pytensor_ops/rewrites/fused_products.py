@@ -18,15 +18,7 @@ from pytensor_ops.ops.activations import Activation, ActivationGrad, Relu, ReluG
 from pytensor_ops.ops.gelu import Gelu, GeluGrad
 from pytensor_ops.ops.matmul import FusedMatMul, stacked_axes
 from pytensor_ops.rewrites._inner import core_op
-
-
-def _activation(op: Any) -> dict[str, Any]:
-    """The props that stand for one of our activations, or for its gradient."""
-    if isinstance(op, Relu | ReluGrad):
-        return {"activation": "relu6" if op.capped else "relu"}
-    if isinstance(op, Gelu | GeluGrad):
-        return {"activation": "gelu" if op.approximate == "none" else "gelu_tanh"}
-    return {"activation": op.activation, "parameter": op.parameter}
+from pytensor_ops.rewrites.activations import activation_props
 
 
 def _is_plain_product(node: Apply) -> bool:
@@ -59,13 +51,17 @@ def _with_terms(fgraph: FunctionGraph, total: Variable) -> tuple[Variable, dict[
 
 def _fuse(fgraph: FunctionGraph, node: Apply) -> None:
     total, operands = _with_terms(fgraph, node.outputs[0])
-    props: dict[str, Any] = {}
+    props: Any = {}
     old, users = [total], fgraph.clients[total]
     for user, _ in users:
         if isinstance(user.op, Relu | Gelu | Activation):
-            old, props = [*user.outputs, *[total] * (len(users) > 1)], _activation(user.op)
+            old, props = [*user.outputs, *[total] * (len(users) > 1)], activation_props(user.op)
         elif isinstance(user.op, ReluGrad | GeluGrad | ActivationGrad) and users == [(user, 1)]:
-            old, props, operands["slope_at"] = user.outputs, _activation(user.op), user.inputs[0]
+            old, props, operands["slope_at"] = (
+                user.outputs,
+                activation_props(user.op),
+                user.inputs[0],
+            )
     # PyTensor computes only the part of a product that an index takes.
     if old == node.outputs or all(isinstance(user.op, Subtensor) for user, _ in users):
         return

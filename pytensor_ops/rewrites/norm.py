@@ -16,10 +16,11 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import Elemwise
 
 from pytensor_ops.ops._base import NativeOp
-from pytensor_ops.ops.activations import Activation, ActivationGrad, Relu, ReluGrad
+from pytensor_ops.ops.activations import ActivationGrad, Relu, ReluGrad
 from pytensor_ops.ops.fused_norm import FusedNormalize, FusedNormalizeGrad, MeasureAndNormalize
-from pytensor_ops.ops.gelu import Gelu, GeluGrad
+from pytensor_ops.ops.gelu import GeluGrad
 from pytensor_ops.ops.norm import STATISTICS, Moments, Normalize, NormalizeGrad
+from pytensor_ops.rewrites.activations import activation_props
 
 Props = dict[str, Any]
 
@@ -71,13 +72,8 @@ def _other_operand(node: Apply, kind: type, known: Variable) -> Variable | None:
 
 def _activation_of(node: Apply, z: Variable) -> Props | None:
     """The props that make a norm do this node's work, or that of its gradient's node."""
-    op = node.op
-    if isinstance(op, Activation | ActivationGrad):
-        return {"activation": op.activation, "parameter": op.parameter}
-    if isinstance(op, Relu | ReluGrad):
-        return {"activation": "relu6" if op.capped else "relu"}
-    if isinstance(op, Gelu | GeluGrad):
-        return {"activation": "gelu" if op.approximate == "none" else "gelu_tanh"}
+    if props := activation_props(node.op):
+        return props
     # At a tie, PyTensor gives the gradient to the first operand.
     for slope_at_zero, operands in enumerate([(0, z), (z, 0)]):
         if any(_matches(y, (ps.Maximum, *operands)) and _is_alike(y, z) for y in node.outputs):
