@@ -46,7 +46,7 @@ LARGE = {"dropout": (keyed, (3, 40001))}
 
 
 def other_graphs(dtype):
-    yield graph_of(keyed, np.arange(150, dtype=dtype))
+    yield graph_of(lambda x: [keyed(x)], np.arange(150, dtype=dtype))
 
 
 def test_the_reference_is_threefry():

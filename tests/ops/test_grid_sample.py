@@ -113,7 +113,9 @@ def other_graphs(dtype):
     def image_gradient(x, grid):
         return pytensor.grad(po.grid_sample(x, grid).sum(), x)
 
-    yield graph_of(image_gradient, np.ones((1, 1, 3), dtype), np.zeros((1, 300, 1), dtype))
+    yield graph_of(
+        lambda *xs: [image_gradient(*xs)], np.ones((1, 1, 3), dtype), np.zeros((1, 300, 1), dtype)
+    )
 
 
 def check(backend, x, grid, **options):
