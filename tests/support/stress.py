@@ -22,7 +22,7 @@ from pytensor_ops._native import library
 from tests import conftest
 from tests.native import test_random_graphs
 from tests.ops.test_conv_algorithms import ALGORITHMS
-from tests.rewrites import test_accelerate, test_rewrites
+from tests.rewrites import test_accelerate, test_random_networks, test_rewrites
 from tests.support.backends import PERFORM, QUICK
 from tests.support.families import MODULES
 
@@ -30,7 +30,13 @@ from tests.support.families import MODULES
 def all_jobs():
     """By name, each property test and its arguments that are not drawn."""
     jobs = {}
-    for module in [*MODULES, test_accelerate, test_rewrites, test_random_graphs]:
+    for module in [
+        *MODULES,
+        test_accelerate,
+        test_rewrites,
+        test_random_graphs,
+        test_random_networks,
+    ]:
         for name, test in vars(module).items():
             if not hasattr(test, "hypothesis"):
                 continue
