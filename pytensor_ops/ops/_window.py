@@ -14,6 +14,7 @@ from pytensor_ops.ops._folding import folded
 Padding = str | int | Sequence[Ints]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+NAMED_PADDINGS = "valid", "same", "full"
 _SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
@@ -125,13 +126,20 @@ def padding_pairs(args: Arguments, padding: Any, rank: int) -> tuple[tuple[int, 
 
 
 def window_props(
-    args: Arguments, rank: int, stride: Ints, padding: Padding, dilation: Ints, channels_last: bool
+    args: Arguments,
+    rank: int,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    channels_last: bool,
+    names: tuple[str, ...] = NAMED_PADDINGS,
 ) -> dict[str, Any]:
     """The props of a WindowOp, from a user's arguments."""
     mode = "explicit"
     if isinstance(padding, str):
-        if padding.lower() not in ("valid", "same", "full"):
-            raise args.error(ValueError, "padding", "be 'valid', 'same', 'full' or sizes", padding)
+        if padding.lower() not in names:
+            rule = f"be {', '.join(map(repr, names))} or sizes"
+            raise args.error(ValueError, "padding", rule, padding)
         mode, padding = "explicit" if padding.lower() == "valid" else padding.lower(), 0
     pairs = padding_pairs(args, padding, rank)
     return {

@@ -31,7 +31,14 @@ from pytensor_ops.ops._declarations import (
     Uses,
 )
 from pytensor_ops.ops._folding import folded
-from pytensor_ops.ops._window import Padding, WindowOp, for_rank, window_data, window_props
+from pytensor_ops.ops._window import (
+    NAMED_PADDINGS,
+    Padding,
+    WindowOp,
+    for_rank,
+    window_data,
+    window_props,
+)
 from pytensor_ops.ops.activations import ReluGrad
 from pytensor_ops.ops.pad import MODES, Pad
 
@@ -230,7 +237,7 @@ def _operands(args: Arguments, op: ConvOp, x: Any, w: Any, bias: Any) -> list[Te
 
 def _causal(op: Conv, w: TensorVariable) -> Conv:
     """The kernels have no causal mode. So unless the amounts are known, `_padded` must apply it."""
-    op, kernel = op.changed(padding_mode="causal"), op.split_weight_shape(w.type.shape)[2]
+    kernel = op.split_weight_shape(w.type.shape)[2]
     if not all(kernel):
         return op
     pairs = tuple(op.span_and_padding(d, taps)[1:] for d, taps in enumerate(kernel))
@@ -323,11 +330,11 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
         """
         args = Arguments(f"conv{rank}d")
         mode = args.choice("padding_mode", padding_mode, MODES)
-        causal = isinstance(padding, str) and padding.lower() == "causal"
-        props = window_props(args, rank, stride, 0 if causal else padding, dilation, channels_last)
+        names = (*NAMED_PADDINGS, "causal")
+        props = window_props(args, rank, stride, padding, dilation, channels_last, names)
         op = Conv(**props, **_conv_props(args, groups, flip, algorithm))
         x, w, *rest = _operands(args, op, x, w, bias)
-        if causal:
+        if op.padding_mode == "causal":
             op = _causal(op, w)
         unpadded = op.changed(padding_mode="explicit", padding=((0, 0),) * rank)
         if (mode == "zeros" and op.padding_mode != "causal") or op == unpadded:

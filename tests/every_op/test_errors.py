@@ -48,11 +48,18 @@ BAD_ARGUMENTS = [
     ([*CONVS, *POOLS], "dilation", 2**64, ValueError, "be at most 2**50"),
     ([*CONVS, *POOLS], "padding", -1, ValueError, "be at least 0, got -1"),
     (
-        [*CONVS, *POOLS],
+        ["conv_transpose2d", *POOLS],
         "padding",
         "half",
         ValueError,
         "be 'valid', 'same', 'full' or sizes, got 'half'",
+    ),
+    (
+        ["conv2d"],
+        "padding",
+        "half",
+        ValueError,
+        "be 'valid', 'same', 'full', 'causal' or sizes, got 'half'",
     ),
     (
         [*CONVS, *POOLS],
