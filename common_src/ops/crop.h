@@ -134,7 +134,8 @@ void infer(const po_call& call) {
   y[spatial - 1] = x[1];
   for (int d = 0; d < rank; ++d) y.append(params.patch[d]);
   if (pass != Pass::kPatch) {
-    y = require_like(pass == Pass::kImageGrad ? first : last, kUpstream, first.dtype, y);
+    const char* const name = Options(call).flag("pastes") ? "patch" : kUpstream;
+    y = require_like(pass == Pass::kImageGrad ? first : last, name, first.dtype, y);
   } else if (call.n_inputs > (params.windowed ? 5 : 3)) {
     const Shape given = read_shape(last, y.rank());
     for (int d = spatial; d < y.rank(); ++d) y[d] = given[d];

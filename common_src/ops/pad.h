@@ -82,6 +82,10 @@ inline void infer(const po_call& call) {
   infer_spatial_map(call, [&](int axis, i64 in, i64 out) {
     if (params.mode != Mode::kZeros) require_nonempty_axis(axis, in);
     if (!known(in) || !known(out)) return;
+    if (const OptionValues amounts = Options(call).values("amounts"); amounts.size()) {
+      require(in + amounts.integer(axis) == out, "x must have size ", out - amounts.integer(axis),
+              " on spatial axis ", axis, ", got ", in);
+    }
     const i64 before = params.before(axis, in, out);
     require(before >= 0 && in + before <= out, "the padded array must hold x, but on spatial axis ",
             axis, " it has size ", out, " and x has size ", in);

@@ -22,12 +22,15 @@ class Pad(SpatialMapOp):
     mode: str
     # How much of the padding comes first: an amount for each axis, or "half" or "all" of it.
     before: tuple[int, ...] | str
+    # All the padding of each axis, if constant. Under `trust_input` a static size may be wrong.
+    amounts: tuple[int, ...] = ()
 
     @wide_integers()
     def by(self, x: TensorVariable, amounts: Sequence[int | TensorVariable]) -> TensorVariable:
         """x with each spatial axis longer by its amount."""
         sizes = [size + amount for size, amount in zip(self.sizes_of(x), amounts, strict=True)]
-        return self(x, self.shape_with(x, sizes))
+        known = tuple(amounts) if all(isinstance(amount, int) for amount in amounts) else ()
+        return self.changed(amounts=known)(x, self.shape_with(x, sizes))
 
 
 def pad(
