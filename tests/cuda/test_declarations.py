@@ -173,10 +173,10 @@ def struct_fields(texts):
             fields[name] = [
                 (
                     None if "*" in kind + field else kind,
-                    re.sub(r"\[\w+\]", "[0]", field.lstrip("*")),
+                    re.sub(r"\[[\w:]+\]", "[0]", field.lstrip("*")),
                 )
                 for kind, names in lines
-                for field in re.findall(r"([*\w\[\]]+)(?:,|$)", names)
+                for field in re.findall(r"([*\w:\[\]]+)(?:,|$)", names)
             ]
     return fields
 
