@@ -149,7 +149,7 @@ def test_equal_ops_merge_and_different_ones_do_not(linker):
     assert first > other
 
 
-@pytest.mark.usefixtures("plain_inner_graphs")
+@pytest.mark.usefixtures("plain_inner_graphs", "no_c_compiler")
 @each_family
 @pytest.mark.slow
 def test_inside_scan(device, family):
@@ -163,7 +163,7 @@ def test_inside_scan(device, family):
     assert_all_close(results, [*expected[:2], *(pair.sum(0) for pair in expected[2:])])
 
 
-@pytest.mark.usefixtures("plain_inner_graphs")
+@pytest.mark.usefixtures("plain_inner_graphs", "no_c_compiler")
 @each_family
 def test_inside_op_from_graph(device, family):
     inner, inputs = symbols(values := family.values()), symbols(values)
