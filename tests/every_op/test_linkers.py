@@ -1,4 +1,4 @@
-"""Every family through each linker, in one function for each, since compiling takes the time."""
+"""Every family through each linker, several to a function, since compiling takes the time."""
 
 import pickle
 from itertools import chain
@@ -10,21 +10,24 @@ from tests.every_op.test_graphs import expected_with_gradients, with_gradients
 from tests.support.backends import FRAMEWORK, Backend, assert_close, named, symbols
 from tests.support.families import FAMILIES
 
-
-def values_of_all(**options):
-    return [value for family in FAMILIES for value in family.values(**options)]
-
-
-def compile_all(backend):
-    inputs = [symbols(family.values()) for family in FAMILIES]
-    outputs = map(with_gradients, FAMILIES, inputs)
-    return backend.function([*chain(*inputs)], [*chain(*outputs)])
+# Numba's time grows with the square of a function's inputs and outputs.
+GROUPS = [FAMILIES[first::6] for first in range(6)]
 
 
-def check_all(results, **options):
+def values_of(families, **options):
+    return [value for family in families for value in family.values(**options)]
+
+
+def compile_all(name, families):
+    inputs = [symbols(family.values()) for family in families]
+    outputs = map(with_gradients, families, inputs)
+    return Backend(name).function([*chain(*inputs)], [*chain(*outputs)])
+
+
+def check_all(results, families, **options):
     expected = [
         (family.name, value)
-        for family in FAMILIES
+        for family in families
         for value in expected_with_gradients(family, family.values(**options))
     ]
     for result, (name, value) in zip(results, expected, strict=True):
@@ -35,7 +38,7 @@ def check_all(results, **options):
             raise
 
 
-def check_any_strides_and_batch(function):
+def check_any_strides_and_batch(function, families):
     for batch, arrange in [
         (2, np.asarray),
         (5, np.asfortranarray),
@@ -43,27 +46,36 @@ def check_any_strides_and_batch(function):
         (2, lambda v: np.flip(np.flip(v).copy())),
         (1, lambda v: np.broadcast_to(v, v.shape)),
     ]:
-        values = values_of_all(batch=batch)
-        check_all(function(*map(arrange, values)), batch=batch)
-        np.testing.assert_equal(values, values_of_all(batch=batch))
+        values = values_of(families, batch=batch)
+        check_all(function(*map(arrange, values)), families, batch=batch)
+        np.testing.assert_equal(values, values_of(families, batch=batch))
 
 
-def check_results_outlive_the_next_call(function):
-    first = function(*values_of_all(batch=900))
-    function(*values_of_all(batch=900, seed=1))
-    check_all(first, batch=900)
+def check_results_outlive_the_next_call(function, families):
+    first = function(*values_of(families, batch=900))
+    function(*values_of(families, batch=900, seed=1))
+    check_all(first, families, batch=900)
 
 
-@pytest.mark.parametrize(
-    "name", named("numba", "c", "native-mode", "cuda", "cuda-mode", "cuda-numba", "cuda-c")
-)
-def test_our_kernels(name):
-    function = compile_all(Backend(name))
-    check_any_strides_and_batch(function)
-    check_results_outlive_the_next_call(function)
-    check_all(pickle.loads(pickle.dumps(function))(*values_of_all()))
+def check_linker(name, families):
+    function = compile_all(name, families)
+    check_any_strides_and_batch(function, families)
+    check_results_outlive_the_next_call(function, families)
+    check_all(pickle.loads(pickle.dumps(function))(*values_of(families)), families)
+
+
+@pytest.mark.parametrize("families", GROUPS)
+@pytest.mark.parametrize("name", named("numba", "c", "native-mode", "cuda", "cuda-mode", "cuda-c"))
+def test_our_kernels(name, families):
+    check_linker(name, families)
+
+
+@pytest.mark.parametrize("name", named("cuda-numba"))
+def test_cuda_kernels_under_numba(name):
+    """The bridge names no Op, and the test above takes each through both of its halves."""
+    check_linker(name, GROUPS[0])
 
 
 @pytest.mark.parametrize("name", named(FRAMEWORK))
 def test_a_framework(name):
-    check_results_outlive_the_next_call(compile_all(Backend(name)))
+    check_results_outlive_the_next_call(compile_all(name, FAMILIES), FAMILIES)
