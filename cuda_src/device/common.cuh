@@ -1,11 +1,12 @@
-// Index arithmetic and sums across a block.
+// Index arithmetic, wide loads and stores, and sums across a block.
 #pragma once
 
 #include "cuda_src/device/kernel.h"
 
 #define PO_DEVICE __device__ __forceinline__
-#ifndef PO_DECLARE_DYNAMIC_SHARED  // The simulator has its own.
+#ifndef PO_DECLARE_DYNAMIC_SHARED  // The simulator has its own of these.
 #define PO_DECLARE_DYNAMIC_SHARED(name) extern __shared__ __align__(16) char name[]
+#define PO_REQUIRE_ALIGNED(pointer, bytes)
 #endif
 
 namespace po::cuda {
@@ -60,6 +61,25 @@ PO_DEVICE I peel(I& index, I size) {
   const I rest = Unsigned<I>(index) / Unsigned<I>(size), coordinate = index - rest * size;
   index = rest;
   return coordinate;
+}
+
+// N neighbouring values, which one instruction loads or stores. N * sizeof(T) is at most 16.
+template <class T, int N>
+struct __align__(N * sizeof(T)) Pack {
+  T at[N];
+};
+
+// The address must be a multiple of the pack's size.
+template <int N, class T>
+PO_DEVICE Pack<T, N> load_pack(const T* from) {
+  PO_REQUIRE_ALIGNED(from, N * sizeof(T));
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+template <int N, class T>
+PO_DEVICE void store_pack(T* to, const Pack<T, N>& values) {
+  PO_REQUIRE_ALIGNED(to, N * sizeof(T));
+  *reinterpret_cast<Pack<T, N>*>(to) = values;
 }
 
 // The block's shared memory whose size the launch chose.

@@ -14,6 +14,9 @@ namespace po::cuda {
 // The usual size of a block. A launch may choose another: see Launch in host/session.h.
 inline constexpr int kThreads = 256;
 inline constexpr int kWarp = 32;
+// The values that the widest load takes.
+template <class T>
+inline constexpr int kPack = 16 / sizeof(T);
 
 template <class A, class B>
 inline constexpr bool kSame = false;

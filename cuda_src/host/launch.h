@@ -31,6 +31,12 @@ void launch(Session& session, i64 blocks, const Argument& argument) {
 
 inline i64 blocks_for(i64 threads) { return ceil_div(threads, kThreads); }
 
+// Whether a full Pack can be loaded at each of these addresses. A null pointer passes.
+template <class... T>
+bool are_aligned(const T*... pointers) {
+  return ((reinterpret_cast<size_t>(pointers) | ...) % 16) == 0;
+}
+
 // A `width` for column_sum, when neighbouring channels are neighbours in memory.
 inline int columns_for(i64 channels) {
   int width = 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <csignal>
 #include <cstring>
 
 #include "threads.h"
@@ -25,6 +26,13 @@
 #define gridDim sim::position.grid
 #define __syncthreads() sim::barrier(__LINE__)
 #define atomicCAS sim::compare_and_swap
+#define __shfl_sync(mask, value, source) sim::value_of_lane(mask, value, (source) & 31)
+#define __shfl_up_sync(mask, value, delta) sim::value_of_lane(mask, value, sim::lane() - (delta))
+#define __shfl_down_sync(mask, value, delta) sim::value_of_lane(mask, value, sim::lane() + (delta))
+#define __shfl_xor_sync(mask, value, bits) sim::value_of_lane(mask, value, sim::lane() ^ (bits))
+// A card faults on a misaligned vector, and the host might not.
+#define PO_REQUIRE_ALIGNED(pointer, bytes) \
+  (reinterpret_cast<size_t>(pointer) % (bytes) ? void(std::raise(SIGSEGV)) : void())
 
 using std::acos, std::acosh, std::asin, std::asinh, std::atan, std::atan2, std::atanh, std::ceil,
     std::copysign, std::cos, std::cosh, std::erf, std::erfc, std::exp, std::exp2, std::expm1,
@@ -52,16 +60,18 @@ inline float __int_as_float(int bits) {
   return value;
 }
 
+namespace sim {
+
+inline unsigned lane() { return position.thread_number % 32; }
+
 template <class T>
-T __shfl_down_sync(unsigned mask, T value, unsigned delta) {
+T value_of_lane(unsigned mask, T value, unsigned source) {
   unsigned long bits = 0;
   std::memcpy(&bits, &value, sizeof value);
-  bits = sim::shuffle_down(mask, bits, delta);
+  bits = shuffle(mask, bits, source);
   std::memcpy(&value, &bits, sizeof value);
   return value;
 }
-
-namespace sim {
 
 template <class Argument>
 constexpr Entry entry(void (*kernel)(Argument)) {

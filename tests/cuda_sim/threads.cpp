@@ -64,7 +64,7 @@ struct Fiber {
   Context context;
   State state;
   int line;
-  unsigned mask, delta;
+  unsigned mask, source;
   unsigned long sent, received;
 };
 
@@ -103,7 +103,7 @@ const char* run_warp(unsigned first, unsigned lanes, bool reversed) {
     for (unsigned lane = 0; lane < lanes; ++lane) {
       if (!(shuffling >> lane & 1)) continue;
       if (warp[lane].mask != shuffling) return "a shuffle names lanes that are absent";
-      const unsigned source = lane + warp[lane].delta;
+      const unsigned source = warp[lane].source;
       warp[lane].received = warp[source < kWarp ? source : lane].sent;
       warp[lane].state = State::kReady;
     }
@@ -132,8 +132,8 @@ void barrier(int line) {
   wait_as(State::kAtBarrier);
 }
 
-unsigned long shuffle_down(unsigned mask, unsigned long bits, unsigned delta) {
-  current().mask = mask, current().sent = bits, current().delta = delta;
+unsigned long shuffle(unsigned mask, unsigned long bits, unsigned source) {
+  current().mask = mask, current().sent = bits, current().source = source;
   wait_as(State::kAtShuffle);
   return current().received;
 }

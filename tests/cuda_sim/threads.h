@@ -33,7 +33,8 @@ struct Entry {
 };
 
 void barrier(int line);
-unsigned long shuffle_down(unsigned mask, unsigned long bits, unsigned delta);
+// Gives the bits that lane `source` sent, or a lane's own if there is no such lane.
+unsigned long shuffle(unsigned mask, unsigned long bits, unsigned source);
 unsigned long long compare_and_swap(unsigned long long* word, unsigned long long expected,
                                     unsigned long long value);
 
