@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
-#include <vector>
 
 #include "state.h"
 
@@ -15,10 +14,9 @@ std::mutex mutex;
 pid_t initialised_in = 0;
 // A device's context is the address of its count here.
 int retained[8] = {};
-CUresult fault = CUDA_SUCCESS;
+CUresult first_fault = CUDA_SUCCESS;
 // This thread's stack of contexts, as devices.
 thread_local int stack[256], depth = 0;
-auto& waits = *new std::vector<long>;
 
 CUresult started() {
   return initialised_in == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
@@ -46,6 +44,14 @@ Name name_of(CUresult result) {
       NAME(CUDA_ERROR_ILLEGAL_ADDRESS, "an illegal memory access was encountered"),
       NAME(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "too many resources requested for launch"),
       NAME(CUDA_ERROR_LAUNCH_FAILED, "unspecified launch failure"),
+      NAME(CUDA_ERROR_ILLEGAL_STATE, "the stream is in the wrong state"),
+      NAME(CUDA_ERROR_NOT_READY, "the work has not run yet"),
+      NAME(CUDA_ERROR_CAPTURED_EVENT, "the event belongs to a capture"),
+      NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a capture forbids this call"),
+      NAME(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "an earlier error has spoilt the capture"),
+      NAME(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "the legacy stream would depend on a capture"),
+      NAME(CUDA_ERROR_STREAM_CAPTURE_ISOLATION, "a capture would depend on work outside it"),
+      NAME(CUDA_ERROR_STREAM_CAPTURE_UNJOINED, "a stream has not rejoined its capture"),
   };
   for (const Name& name : kNames) {
     if (name.result == result) return name;
@@ -64,7 +70,7 @@ int current_device() { return depth > 0 ? stack[depth - 1] : -1; }
 
 Call::Call() : lock(mutex), status(started()) {
   if (!status)
-    status = depth > 0 && retained[current_device()] > 0 ? fault : CUDA_ERROR_INVALID_CONTEXT;
+    status = depth > 0 && retained[current_device()] > 0 ? first_fault : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult refuse(CUresult result, const char* reason) {
@@ -72,16 +78,15 @@ CUresult refuse(CUresult result, const char* reason) {
   return result;
 }
 
-void poison(CUresult result, const char* reason) { fault = refuse(result, reason); }
+void poison(CUresult result, const char* reason) { first_fault = refuse(result, reason); }
+
+CUresult fault() { return first_fault; }
 
 }  // namespace sim
 
 using namespace sim;
 
 extern "C" int sim_context_depth() { return depth; }
-// The streams that the host has waited for, with 0 for a whole context.
-extern "C" long sim_wait_count() { return waits.size(); }
-extern "C" long sim_wait(long index) { return waits[index]; }
 
 CUresult cuGetErrorName(CUresult result, const char** name) {
   return *name = name_of(result).name, CUDA_SUCCESS;
@@ -166,10 +171,3 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) { return *device = current_device(), Call().status; }
-
-CUresult cuStreamSynchronize(CUstream stream) {
-  const Call call;
-  return waits.push_back(reinterpret_cast<long>(stream)), call.status;
-}
-
-CUresult cuCtxSynchronize() { return cuStreamSynchronize(nullptr); }

@@ -1,4 +1,4 @@
-// Modules, launches and events.
+// Modules and launches.
 //
 // A module is a real cubin from NVRTC, which says what its kernel needs. What runs is the function
 // of the same mangled name in the libraries that $CUDA_SIM_KERNELS lists. A generated kernel's
@@ -8,7 +8,6 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <cstring>
 #include <fstream>
 #include <map>
@@ -18,6 +17,7 @@
 #include "elf_file.h"
 #include "races.h"
 #include "state.h"
+#include "streams.h"
 #include "threads.h"
 
 struct CUfunc_st {
@@ -31,10 +31,6 @@ struct CUfunc_st {
 
 struct CUmod_st {
   std::map<std::string, CUfunc_st> functions;
-};
-
-struct CUevent_st {
-  std::chrono::steady_clock::time_point time;
 };
 
 namespace sim {
@@ -51,6 +47,8 @@ constexpr unsigned kReservedSharedBytes = 1024;
 
 auto& launch_log = *new std::vector<std::pair<const CUfunc_st*, CUstream>>;
 long modules_loaded = 0;
+// The numbers are the grid, the block and the dynamic shared bytes.
+void (*watcher)(const char* name, const unsigned* numbers, const void* argument, unsigned size);
 
 // A record is a format, an attribute and 16 bits: its value, or the size of the words after it.
 // Where all functions share a section, the first word is a `symbol`'s index.
@@ -151,7 +149,6 @@ void run_guarded(const CUfunc_st& function, const void* argument, unsigned share
   struct sigaction handler{};
   handler.sa_sigaction = on_fault, handler.sa_flags = SA_SIGINFO;
   sigaction(SIGSEGV, &handler, &outer_handler);
-  open_memory();
   in_kernel = true;
   if (sigsetjmp(faulted, 1) == 0) {
     run_grid(function, argument, shared_bytes);
@@ -159,7 +156,6 @@ void run_guarded(const CUfunc_st& function, const void* argument, unsigned share
     poison(CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel touched memory outside its arrays");
   }
   in_kernel = false;
-  if (!close_memory()) poison(CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel wrote outside its arrays");
   sigaction(SIGSEGV, &outer_handler, nullptr);
 }
 
@@ -169,6 +165,9 @@ void run_guarded(const CUfunc_st& function, const void* argument, unsigned share
 using namespace sim;
 
 extern "C" long sim_module_count() { return modules_loaded; }
+// The callback sees each launch before it is queued, and may call the driver.
+extern "C" void sim_watch_launches(decltype(watcher) callback) { watcher = callback; }
+// Launches that are captured are not logged.
 extern "C" long sim_launch_count() { return launch_log.size(); }
 extern "C" const char* sim_launch_name(long index) { return launch_log[index].first->name.c_str(); }
 extern "C" long sim_launch_stream(long index) {
@@ -248,6 +247,9 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** arguments, void** extra) {
+  const unsigned numbers[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes};
+  if (watcher && !extra)
+    watcher(function->name.c_str(), numbers, arguments[0], function->argument_size);
   const Call call;
   if (call.status) return call.status;
   if (function->device != current_device()) {
@@ -265,25 +267,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return refuse(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "the block needs too many registers");
   }
   if (extra) return refuse(CUDA_ERROR_NOT_SUPPORTED, "arguments in `extra` are not simulated");
-  launch_log.push_back({function, stream});
-  position.grid = {grid_x, grid_y, grid_z}, position.block_size = {block_x, block_y, block_z};
-  if (!setting("DRY", 0)) run_guarded(*function, arguments[0], shared_bytes);
-  return CUDA_SUCCESS;
-}
-
-// Launches are synchronous, so an event only holds the host's time.
-
-CUresult cuEventCreate(CUevent* event, unsigned) { return *event = new CUevent_st, Call().status; }
-
-CUresult cuEventDestroy(CUevent event) { return delete event, Call().status; }
-
-CUresult cuEventRecord(CUevent event, CUstream) {
-  return event->time = std::chrono::steady_clock::now(), Call().status;
-}
-
-CUresult cuEventSynchronize(CUevent) { return Call().status; }
-
-CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
-  *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
-  return Call().status;
+  if (!is_capturing(stream)) launch_log.push_back({function, stream});
+  const char* bytes = static_cast<const char*>(arguments[0]);
+  return enqueue(stream, [=, argument = std::vector(bytes, bytes + function->argument_size)] {
+    position.grid = {grid_x, grid_y, grid_z}, position.block_size = {block_x, block_y, block_z};
+    run_guarded(*function, argument.data(), shared_bytes);
+  });
 }

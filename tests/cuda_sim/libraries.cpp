@@ -1,6 +1,6 @@
 // Stand-ins for the calls that we make of cuBLAS and cuDNN, each computed by its definition.
 //
-// As on a card, float32 products are rounded to TF32 unless the caller forbids that, and cuDNN
+// As on a card, cuBLAS rounds to TF32 if asked to, and cuDNN unless forbidden. cuDNN also
 // offers first the algorithms that we must not take. CUDA_SIM_WRONG_LIBRARIES=1 spoils the results,
 // and CUDA_SIM_CUDNN_REFUSES leaves no algorithm for a stride (1), or for any layer (2).
 #include <algorithm>
@@ -9,12 +9,13 @@
 #include <vector>
 
 #include "state.h"
+#include "streams.h"
 
 namespace {
 
 using i64 = std::int64_t;
 constexpr int kBadValue = 7, kNotReady = 1, kNotSupported = 3000;
-constexpr int kPedanticMath = 2, kTensorMath = 1, kFmaMath = 3, kChannelsLast = 1;
+constexpr int kTf32Math = 3, kTensorMath = 1, kFmaMath = 3, kChannelsLast = 1;
 long products = 0, convolutions = 0;
 int last_algorithm = -1;
 
@@ -28,28 +29,30 @@ T rounded(T value, bool exact) {
   return value;
 }
 
+struct Handle {
+  int math = 0;
+  CUstream stream = nullptr;
+};
+
+// `body` runs later, so it must hold copies of what it needs from the host.
 template <class Body>
-int on_device(long& count, const Body& body) {
+int on_device(const Handle* handle, long& count, const Body& body) {
   const sim::Call call;
-  if (call.status) return kNotReady;
-  if (sim::setting("DRY", 0)) return 0;
-  sim::open_memory();
-  body(sim::setting("WRONG_LIBRARIES", 0) ? 1.001 : 1.0);
-  if (!sim::close_memory())
-    sim::poison(CUDA_ERROR_ILLEGAL_ADDRESS, "a library wrote out of bounds");
+  const double error = sim::setting("WRONG_LIBRARIES", 0) ? 1.001 : 1.0;
+  if (call.status || sim::enqueue(handle->stream, [=] { body(error); })) return kNotReady;
   return ++count, 0;
 }
 
 template <class T>
-int gemm(const int* math, int turn_a, int turn_b, i64 m, i64 n, i64 k, const T* alpha, const T* a,
-         i64 lda, i64 next_a, const T* b, i64 ldb, i64 next_b, const T* beta, T* c, i64 ldc,
-         i64 next_c, i64 batches) {
+int gemm(const Handle* handle, int turn_a, int turn_b, i64 m, i64 n, i64 k, const T* alpha,
+         const T* a, i64 lda, i64 next_a, const T* b, i64 ldb, i64 next_b, const T* beta, T* c,
+         i64 ldc, i64 next_c, i64 batches) {
   if (lda < std::max<i64>(1, turn_a ? k : m) || ldb < std::max<i64>(1, turn_b ? n : k) ||
       ldc < std::max<i64>(1, m) || *beta != 0) {
     return kBadValue;
   }
-  return on_device(products, [&](double error) {
-    const bool exact = *math == kPedanticMath;
+  const bool exact = handle->math != kTf32Math;
+  return on_device(handle, products, [=, factor = *alpha](double error) {
     for (i64 e = 0; e < batches * m * n; ++e) {
       const i64 i = e % m, j = e / m % n, batch = e / m / n;
       double sum = 0;
@@ -57,7 +60,7 @@ int gemm(const int* math, int turn_a, int turn_b, i64 m, i64 n, i64 k, const T* 
         sum += 1.0 * rounded(a[batch * next_a + (turn_a ? l + i * lda : i + l * lda)], exact) *
                rounded(b[batch * next_b + (turn_b ? j + l * ldb : l + j * ldb)], exact);
       }
-      c[batch * next_c + i + j * ldc] = *alpha * sum * error;
+      c[batch * next_c + i + j * ldc] = factor * sum * error;
     }
   });
 }
@@ -91,12 +94,12 @@ constexpr size_t kWorkspace = 48;
 
 // `target` is 0 for y, 1 for x and 2 for w.
 template <class T>
-void convolve(int target, const Array* (&arrays)[3], void* (&data)[3], const Window& c,
+void convolve(int target, const Array (&arrays)[3], void* const (&data)[3], const Window& c,
               double error) {
-  const Array &y = *arrays[0], &x = *arrays[1], &w = *arrays[2];
+  const Array &y = arrays[0], &x = arrays[1], &w = arrays[2];
   const i64 taps = w.sizes[2] * w.sizes[3] * w.sizes[4];
   const i64 places = y.sizes[2] * y.sizes[3] * y.sizes[4];
-  const i64* own = arrays[target]->sizes;
+  const i64* own = arrays[target].sizes;
   std::vector<double> sums(own[0] * own[1] * own[2] * own[3] * own[4]);
   for (i64 e = 0; e < places * taps; ++e) {
     i64 at[3] = {}, place = e / taps, tap = e % taps;
@@ -124,15 +127,15 @@ void convolve(int target, const Array* (&arrays)[3], void* (&data)[3], const Win
   std::copy(sums.begin(), sums.end(), static_cast<T*>(data[target]));
 }
 
-int run(int target, const Array* y, void* dy, const Array* x, void* dx, const Array* w, void* dw,
-        const Window* c, int algorithm, void* workspace, size_t bytes) {
-  const Array* arrays[] = {y, x, w};
+int run(const Handle* handle, int target, const Array* y, void* dy, const Array* x, void* dx,
+        const Array* w, void* dw, const Window* c, int algorithm, void* workspace, size_t bytes) {
+  const Array arrays[] = {*y, *x, *w};
   void* data[] = {dy, dx, dw};
   const auto aligned = [](void* p) { return p && reinterpret_cast<size_t>(p) % 16 == 0; };
   if (!std::all_of(data, data + 3, aligned) || !workspace || bytes < kWorkspace) return kBadValue;
   last_algorithm = algorithm;
-  return on_device(convolutions, [&](double error) {
-    (x->is_double ? convolve<double> : convolve<float>)(target, arrays, data, *c, error);
+  return on_device(handle, convolutions, [=, window = *c](double error) {
+    (arrays[0].is_double ? convolve<double> : convolve<float>)(target, arrays, data, window, error);
   });
 }
 
@@ -155,23 +158,25 @@ long sim_cublas_count() { return products; }
 long sim_cudnn_count() { return convolutions; }
 int sim_cudnn_algorithm() { return last_algorithm; }
 
-int cublasCreate_v2(int** math) { return *math = new int, **math = 0, sim::Call().status != 0; }
-int cublasSetMathMode(int* math, int mode) { return *math = mode, 0; }
+int cublasCreate_v2(Handle** handle) { return *handle = new Handle, sim::Call().status != 0; }
+int cublasSetMathMode(Handle* handle, int mode) { return handle->math = mode, 0; }
+int cublasSetStream_v2(Handle* handle, CUstream stream) { return handle->stream = stream, 0; }
 
-#define GEMM(S, T)                                                                                \
-  int cublas##S##gemm_v2_64(int* h, int ta, int tb, i64 m, i64 n, i64 k, T* alpha, T* a, i64 lda, \
-                            T* b, i64 ldb, T* beta, T* c, i64 ldc) {                              \
-    return gemm(h, ta, tb, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1);             \
-  }                                                                                               \
-  int cublas##S##gemmStridedBatched_64(int* h, int ta, int tb, i64 m, i64 n, i64 k, T* alpha,     \
-                                       T* a, i64 lda, i64 sa, T* b, i64 ldb, i64 sb, T* beta,     \
-                                       T* c, i64 ldc, i64 sc, i64 count) {                        \
-    return gemm(h, ta, tb, m, n, k, alpha, a, lda, sa, b, ldb, sb, beta, c, ldc, sc, count);      \
+#define GEMM(S, T)                                                                               \
+  int cublas##S##gemm_v2_64(Handle* h, int ta, int tb, i64 m, i64 n, i64 k, T* alpha, T* a,      \
+                            i64 lda, T* b, i64 ldb, T* beta, T* c, i64 ldc) {                    \
+    return gemm(h, ta, tb, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1);            \
+  }                                                                                              \
+  int cublas##S##gemmStridedBatched_64(Handle* h, int ta, int tb, i64 m, i64 n, i64 k, T* alpha, \
+                                       T* a, i64 lda, i64 sa, T* b, i64 ldb, i64 sb, T* beta,    \
+                                       T* c, i64 ldc, i64 sc, i64 count) {                       \
+    return gemm(h, ta, tb, m, n, k, alpha, a, lda, sa, b, ldb, sb, beta, c, ldc, sc, count);     \
   }
 GEMM(S, float)
 GEMM(D, double)
 
-int cudnnCreate(void** handle) { return *handle = &convolutions, sim::Call().status != 0; }
+int cudnnCreate(Handle** handle) { return cublasCreate_v2(handle); }
+int cudnnSetStream(Handle* handle, CUstream stream) { return handle->stream = stream, 0; }
 
 #define DESCRIPTOR(Name, Type)                                             \
   int cudnnCreate##Name##Descriptor(Type** d) { return *d = new Type, 0; } \
@@ -220,10 +225,10 @@ int cudnnGetConvolutionNdForwardOutputDim(Window* c, Array* x, Array* w, int ran
                                                size_t* n) {                                       \
     return *n = kWorkspace, 0;                                                                    \
   }                                                                                               \
-  int cudnnConvolution##Name(void*, void*, Array* a, void* da, Array* b, void* db, Window* c,     \
+  int cudnnConvolution##Name(Handle* h, void*, Array* a, void* da, Array* b, void* db, Window* c, \
                              int algorithm, void* space, size_t bytes, void*, Array* r,           \
                              void* dr) {                                                          \
-    return run(__VA_ARGS__, c, algorithm, space, bytes);                                          \
+    return run(h, __VA_ARGS__, c, algorithm, space, bytes);                                       \
   }
 DIRECTION(Forward, 4, 0, r, dr, a, da, b, db)
 DIRECTION(BackwardData, 2, 1, b, db, r, dr, a, da)

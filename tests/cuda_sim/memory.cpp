@@ -1,5 +1,5 @@
 // Device memory. Each allocation ends just before a page that cannot be touched, starts out as
-// NaN, and is out of the host's reach except during a copy.
+// NaN, and is out of the host's reach except during a copy. And pinned memory on the host.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "state.h"
+#include "streams.h"
 
 // Present when ASan is.
 extern "C" __attribute__((weak)) void __asan_poison_memory_region(const volatile void*, size_t);
@@ -40,6 +41,8 @@ size_t used = 0;
 long allocation_count = 0;
 
 auto& transfers = *new std::vector<long>;
+// The size of each pinned block.
+auto& pinned = *new std::map<const char*, size_t>;
 
 const Allocation* holding(CUdeviceptr pointer, size_t bytes) {
   auto found = allocations.upper_bound(pointer);
@@ -48,12 +51,25 @@ const Allocation* holding(CUdeviceptr pointer, size_t bytes) {
   return pointer + bytes <= found->first + found->second.size ? &found->second : nullptr;
 }
 
-CUresult copy(void* to, const void* from, size_t bytes, CUdeviceptr device) {
+bool is_pinned(const void* pointer, size_t bytes) {
+  auto found = pinned.upper_bound(static_cast<const char*>(pointer));
+  if (found == pinned.begin()) return false;
+  --found;
+  return static_cast<const char*>(pointer) + bytes <= found->first + found->second;
+}
+
+// Only a copy of pinned memory can be queued. It then reads that memory when its turn comes.
+CUresult copy(void* to, const void* from, size_t bytes, CUdeviceptr device, CUstream stream,
+              bool may_queue) {
   const Call call;
   if (call.status) return call.status;
   const Allocation* found = holding(device, bytes);
   if (!found) return refuse(CUDA_ERROR_INVALID_VALUE, "a copy lies outside its allocation");
-  transfers.push_back(reinterpret_cast<CUdeviceptr>(to) == device ? bytes : -bytes);
+  const bool uploads = reinterpret_cast<CUdeviceptr>(to) == device;
+  transfers.push_back(uploads ? bytes : -bytes);
+  if (may_queue && is_pinned(uploads ? from : to, bytes))
+    return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+  if (const CUresult result = finish(stream)) return result;
   found->allow(PROT_READ | PROT_WRITE);
   std::memcpy(to, from, bytes);
   found->allow(PROT_NONE);
@@ -101,6 +117,13 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
                : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* size, CUdeviceptr pointer) {
+  const Call call;
+  const Allocation* found = holding(pointer, 1);
+  if (!found) return CUDA_ERROR_NOT_FOUND;
+  return *start = reinterpret_cast<CUdeviceptr>(found->data), *size = found->size, call.status;
+}
+
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   cuDeviceTotalMem(total, 0);
   return *free = *total - std::min(used, *total), Call().status;
@@ -110,6 +133,7 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t size) {
   size_t free, total;
   if (const CUresult status = cuMemGetInfo(&free, &total)) return status;
   const Call call;
+  if (const CUresult result = uncaptured_call()) return result;
   if (size == 0) return refuse(CUDA_ERROR_INVALID_VALUE, "an allocation of no bytes");
   if (size > free) return CUDA_ERROR_OUT_OF_MEMORY;
   const size_t mapped = (size + kPage - 1) / kPage * kPage;
@@ -125,9 +149,12 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t size) {
   return used += size, ++allocation_count, CUDA_SUCCESS;
 }
 
+// Freeing waits for the device, which no capture allows. A fault that it meets shows at the next
+// call.
 CUresult cuMemFree(CUdeviceptr pointer) {
   const Call call;
   if (call.status) return call.status;
+  if (const CUresult result = finish_all(); result != fault()) return result;
   const auto found = allocations.find(pointer);
   if (found == allocations.end()) return refuse(CUDA_ERROR_INVALID_VALUE, "freeing a bad pointer");
   munmap(found->second.pages - kPage, found->second.mapped + 2 * kPage);
@@ -137,9 +164,35 @@ CUresult cuMemFree(CUdeviceptr pointer) {
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
-  return copy(reinterpret_cast<void*>(to), from, bytes, to);
+  return copy(reinterpret_cast<void*>(to), from, bytes, to, nullptr, false);
 }
 
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
-  return copy(to, reinterpret_cast<const void*>(from), bytes, from);
+  return copy(to, reinterpret_cast<const void*>(from), bytes, from, nullptr, false);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return copy(reinterpret_cast<void*>(to), from, bytes, to, stream, true);
+}
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return copy(to, reinterpret_cast<const void*>(from), bytes, from, stream, true);
+}
+
+CUresult cuMemHostAlloc(void** pointer, size_t size, unsigned) {
+  const Call call;
+  if (const CUresult result = call.status ? call.status : uncaptured_call()) return result;
+  char* memory = new char[size];
+  // As zeros, which are what a status word that was read too early would most likely hold.
+  std::memset(memory, 0, size);
+  return pinned[memory] = size, *pointer = memory, CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* pointer) {
+  const Call call;
+  if (call.status) return call.status;
+  if (const CUresult result = finish_all(); result != fault()) return result;
+  if (!pinned.erase(static_cast<char*>(pointer)))
+    return refuse(CUDA_ERROR_INVALID_VALUE, "freeing a bad pointer");
+  return delete[] static_cast<char*>(pointer), CUDA_SUCCESS;
 }

@@ -23,8 +23,9 @@ struct Call {
 // Prints the reason, which CUresult cannot carry.
 CUresult refuse(CUresult result, const char* reason);
 
-// A kernel's fault: as on a card, the launch succeeds and every later call fails.
+// A kernel's fault: as on a card, the launch succeeds and every call after it has run fails.
 void poison(CUresult result, const char* reason);
+CUresult fault();
 
 // The current device's memory can be touched only between these. The second finds writes just
 // outside it.

@@ -26,7 +26,7 @@ def start(simulated):
             os.environ.update(build.environment())
         simulator = ctypes.CDLL(str(build.driver()))
         simulator.sim_launch_name.restype = ctypes.c_char_p
-        for name in ("bytes_in_use", "transfer", "wait"):
+        for name in ("bytes_in_use", "graph", "transfer", "wait"):
             getattr(simulator, f"sim_{name}").restype = ctypes.c_long
         # The pool rounds sizes up, which would hide overruns. A card keeps it, since only there
         # can a block be reused while a kernel still runs on it.
