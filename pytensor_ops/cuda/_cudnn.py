@@ -1,4 +1,4 @@
-"""Convolution by cuDNN's legacy calls, in deterministic algorithms and without TF32."""
+"""Convolution by cuDNN's legacy calls, in deterministic algorithms."""
 
 import ctypes
 import weakref
@@ -67,6 +67,7 @@ _P, _Ints = c_void_p, POINTER(c_int)
 # Each returns a status. tests/cuda/test_declarations.py checks them against cudnn.h.
 PARAMETERS: dict[str, list[Any]] = {
     "cudnnCreate": [POINTER(_P)],
+    "cudnnSetStream": [_P, _P],
     "cudnnSetTensorNdDescriptor": [_P, c_int, c_int, _Ints, _Ints],
     "cudnnSetFilterNdDescriptor": [_P, c_int, c_int, c_int, _Ints],
     "cudnnSetConvolutionNdDescriptor": [_P, c_int, _Ints, _Ints, _Ints, c_int, c_int],
@@ -84,6 +85,7 @@ CONSTANTS = {
     "CUDNN_FMA_MATH": 3,
     "CUDNN_TENSOR_NCHW": 0,
     "CUDNN_TENSOR_NHWC": 1,
+    "CUDNN_TENSOR_OP_MATH": 1,
 }
 for _kind in ("Tensor", "Filter", "Convolution"):
     PARAMETERS[f"cudnnCreate{_kind}Descriptor"] = [POINTER(_P)]
@@ -96,13 +98,7 @@ for _way in (FORWARD, DATA, FILTER):
     CONSTANTS |= {_way.prefix + n: v for n, v in (_way.plain | _way.transforms).items()}
 
 
-def _prepare() -> c_void_p:
-    handle = c_void_p()
-    LIBRARY.call("cudnnCreate", byref(handle))
-    return handle
-
-
-LIBRARY = Library("cuDNN", PARAMETERS, _prepare)
+LIBRARY = Library("cuDNN", PARAMETERS, create="cudnnCreate", set_stream="cudnnSetStream")
 
 
 class Problem(NamedTuple):
@@ -119,6 +115,7 @@ class Problem(NamedTuple):
     flip: bool
     channels_last: bool  # Then the filters are (out, *kernel, in) in memory.
     may_transform: bool
+    tf32: bool = False
 
 
 def _ints(values: Any) -> Any:
@@ -150,13 +147,17 @@ class Descriptors:
             "cudnnSetConvolutionNdDescriptor", self.convolution, rank - 2, *window, mode, real
         )
         LIBRARY.call("cudnnSetConvolutionGroupCount", self.convolution, p.groups)
-        # The default would allow TF32.
-        LIBRARY.call("cudnnSetConvolutionMathType", self.convolution, CONSTANTS["CUDNN_FMA_MATH"])
+        self.use_math(CONSTANTS["CUDNN_DEFAULT_MATH"])
         theirs = (c_int * rank)()
         described = self.convolution, self.x, self.w
         LIBRARY.call("cudnnGetConvolutionNdForwardOutputDim", *described, rank, theirs)
         if tuple(theirs) != p.y:
             raise LibraryError("the padding is not symmetric")
+
+    def use_math(self, kind: int) -> None:
+        """Every kind but FMA allows TF32, so without that permission this always sets FMA."""
+        kind = kind if self.problem.tf32 else CONSTANTS["CUDNN_FMA_MATH"]
+        LIBRARY.call("cudnnSetConvolutionMathType", self.convolution, kind)
 
     def _create(self, kind: str) -> c_void_p:
         descriptor = c_void_p()
@@ -176,22 +177,21 @@ class Plan:
         allowed = direction.plain | (direction.transforms if problem.may_transform else {})
         if set(problem.w[2:]) != {3}:  # Its tiles for 5x5 filters are too large for our bound.
             allowed.pop("WINOGRAD_NONFUSED", None)
-        self._handle = LIBRARY.handle()
-        described = self._handle, first, second, own.convolution, result
+        described = LIBRARY.handle(), first, second, own.convolution, result
         query, count, offers = f"cudnnGetConvolution{direction.name}", c_int(), (Performance * 32)()
         LIBRARY.call(f"{query}Algorithm_v7", *described, len(offers), byref(count), offers)
+        kinds = ["FMA", "DEFAULT", "TENSOR_OP"] if problem.tf32 else ["FMA", "DEFAULT"]
         for offer in offers[: count.value]:
-            size = c_size_t()
             if (
-                not offer.status
-                and offer.algo in allowed.values()
-                and offer.determinism == CONSTANTS["CUDNN_DETERMINISTIC"]
-                and offer.mathType in (CONSTANTS["CUDNN_FMA_MATH"], CONSTANTS["CUDNN_DEFAULT_MATH"])
-                and not getattr(LIBRARY.load(), f"{query}WorkspaceSize")(
-                    *described, offer.algo, size
-                )
-                and size.value <= _MOST_WORKSPACE
+                offer.status
+                or offer.algo not in allowed.values()
+                or offer.determinism != CONSTANTS["CUDNN_DETERMINISTIC"]
+                or offer.mathType not in [CONSTANTS[f"CUDNN_{kind}_MATH"] for kind in kinds]
             ):
+                continue
+            own.use_math(offer.mathType)
+            size, measure = c_size_t(), getattr(LIBRARY.load(), f"{query}WorkspaceSize")
+            if not measure(*described, offer.algo, size) and size.value <= _MOST_WORKSPACE:
                 self.algorithm, self._workspace = offer.algo, size.value
                 break
         else:
@@ -203,9 +203,10 @@ class Plan:
         """Of the direction's three arrays, which are dense."""
         workspace = _device.current().block(self._workspace) if self._workspace else None
         first, second, third = self._arrays
-        LIBRARY.call(
-            self._function,
-            *(self._handle, self._one, first, a.pointer, second, b.pointer),
-            *(self._descriptors.convolution, self.algorithm, workspace and workspace.pointer),
-            *(self._workspace, self._zero, third, result.pointer),
-        )
+        with LIBRARY.queueing() as handle:
+            LIBRARY.call(
+                self._function,
+                *(handle, self._one, first, a.pointer, second, b.pointer),
+                *(self._descriptors.convolution, self.algorithm, workspace and workspace.pointer),
+                *(self._workspace, self._zero, third, result.pointer),
+            )

@@ -3,8 +3,10 @@
 import ctypes
 import logging
 import os
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -32,13 +34,13 @@ def _warn_once(message: str) -> None:
 
 
 class Library:
-    """`prepare` makes a handle for the current device."""
+    """`create` and `set_stream` name its functions that make a handle and give it a stream."""
 
     def __init__(
-        self, title: str, parameters: dict[str, list[Any]], prepare: Callable[[], Any]
+        self, title: str, parameters: dict[str, list[Any]], create: str, set_stream: str
     ) -> None:
         self.title, self.name, self.parameters = title, title.lower(), parameters
-        self._prepare = prepare
+        self._create, self._set_stream, self._lock = create, set_stream, threading.Lock()
         self._loaded: Any = None
         self._handles: dict[int, Any] = {}
         self._failure: str | None = None
@@ -60,8 +62,16 @@ class Library:
     def handle(self) -> Any:
         index = _device.current().index
         if index not in self._handles:
-            self._handles[index] = self._prepare()
+            self.call(self._create, ctypes.byref(handle := ctypes.c_void_p()))
+            self._handles[index] = handle
         return self._handles[index]
+
+    @contextmanager
+    def queueing(self) -> Iterator[Any]:
+        """The handle, on this thread's stream. No other thread changes its settings meanwhile."""
+        with self._lock:
+            self.call(self._set_stream, handle := self.handle(), _device.current().native.stream)
+            yield handle
 
     def is_chosen(self, choice: Choice) -> bool:
         if choice is False:

@@ -1,6 +1,6 @@
 """The "CUDA" mode and its linker."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pytensor.compile import mode as modes
 from pytensor.tensor.type import DenseTensorType
@@ -22,6 +22,7 @@ class CudaLinker(ProgramLinker):
     cudnn: Choice = "auto"
     cublas: Choice = "auto"
     device = 0
+    precision = "full"
 
     def make_call(self, cells: list[list[Any]], storage_map: Any) -> Any:
         from pytensor_ops.cuda._call import Call  # Only now, to keep importing the package quick.
@@ -43,6 +44,7 @@ def mode(
     cudnn: Choice = "auto",
     cublas: Choice = "auto",
     device: int = 0,
+    precision: Literal["full", "tf32"] = "full",
 ) -> modes.Mode:
     """Make a mode that runs a whole function on the GPU. ``mode="CUDA"`` names the default one.
 
@@ -59,6 +61,9 @@ def mode(
         a RuntimeError, and False always runs our own kernels.
     device : int
         The GPU's position in `devices()`.
+    precision : {"full", "tf32"}
+        "tf32" lets cuDNN and cuBLAS use tensor cores for float32. They then keep only 10 bits of
+        each factor, so expect a relative error of about 1e-3.
 
     Returns
     -------
@@ -77,6 +82,9 @@ def mode(
     for name, choice in [("cudnn", cudnn), ("cublas", cublas)]:
         if not isinstance(choice, bool | str) or choice not in (True, False, "auto"):
             raise args.error(ValueError, name, "be 'auto', True or False", choice)
+    if not isinstance(precision, str) or precision not in ("full", "tf32"):
+        raise args.error(ValueError, "precision", "be 'full' or 'tf32'", precision)
+    linker.precision = precision
     linker.strict = args.flag("strict", strict)
     linker.device_outputs = args.flag("device_outputs", device_outputs)
     linker.cudnn, linker.cublas, linker.device = (

@@ -29,7 +29,9 @@ def _channels_first(conv: Convolution, role: str, shape: Shape) -> Shape:
     )
 
 
-def problem_of(conv: Convolution, dtype: np.dtype, shapes: Sequence[Shape]) -> _cudnn.Problem:
+def problem_of(
+    conv: Convolution, dtype: np.dtype, shapes: Sequence[Shape], tf32: bool = False
+) -> _cudnn.Problem:
     """From the shapes of the first two inputs and the output."""
     given = dict(zip(conv.roles, shapes, strict=True))
     x, y, w = (_channels_first(conv, role, given[role]) for role in "xyw")
@@ -49,13 +51,15 @@ def problem_of(conv: Convolution, dtype: np.dtype, shapes: Sequence[Shape]) -> _
         flip=conv.flip,
         channels_last=conv.channels_last,
         may_transform=conv.may_transform,
+        tf32=tf32 and dtype == np.float32,
     )
 
 
 class _Layer:
     """A node on cuDNN. Calling it raises LibraryError if cuDNN refuses."""
 
-    def __init__(self, node: Apply) -> None:
+    def __init__(self, node: Apply, tf32: bool = False) -> None:
+        self.tf32 = tf32
         self.conv: Convolution = node.op.as_convolution(node)
         self.direction, self.rank = _DIRECTIONS[self.conv.roles], len(self.conv.stride)
         self.plan = lru_cache(16)(self._plan)
@@ -66,7 +70,7 @@ class _Layer:
     def _plan(self, dtype: np.dtype, *shapes: Shape) -> _cudnn.Plan | str:
         """Or the reason that there is none."""
         try:
-            return _cudnn.Plan(problem_of(self.conv, dtype, shapes), self.direction)
+            return _cudnn.Plan(problem_of(self.conv, dtype, shapes, self.tf32), self.direction)
         except LibraryError as error:
             return str(error)
 
@@ -125,9 +129,11 @@ def _check_cudnn(
     )
 
 
-def with_cudnn(node: Apply, own_kernels: Any, choice: Choice) -> Callable[..., list[Any]]:
+def with_cudnn(
+    node: Apply, own_kernels: Any, choice: Choice, tf32: bool
+) -> Callable[..., list[Any]]:
     """`own_kernels(node)` makes the call that serves where cuDNN does not."""
-    op, ours, layer = node.op, own_kernels(node), _Layer(node)
+    op, ours, layer = node.op, own_kernels(node), _Layer(node, tf32)
     specimen = _specimen_of(layer.conv)
     checked: dict[_device.Gpu, Failure | None] = {}
 

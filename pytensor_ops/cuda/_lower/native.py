@@ -134,12 +134,12 @@ def _in_place(native: NativeCall, context: Context, pairs: Any, *inputs: Any) ->
 def _native(op: NativeOp, node: Apply, context: Context) -> Step:
     if not op.has_cuda:
         raise NotImplementedError
-    native = NativeCall(node)
+    native, linker = NativeCall(node), context.device.linker
     run: Callable[..., list[Any]] = native
     if op.only_checks:
         run = partial(_only_validating, native)
     elif pairs := context.in_place():
         run = partial(_in_place, native, context, pairs)
-    elif op.as_convolution(node) and context.device.linker.cudnn is not False:
-        run = with_cudnn(node, NativeCall, context.device.linker.cudnn)
+    elif op.as_convolution(node) and linker.cudnn is not False:
+        run = with_cudnn(node, NativeCall, linker.cudnn, linker.precision == "tf32")
     return Step(_checking_indices(run, native, context), from_host=native.host)

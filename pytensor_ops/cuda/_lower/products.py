@@ -50,7 +50,9 @@ def _check_cublas(gpu: _device.Gpu, dtype: np.dtype) -> Failure | None:
     return self_check(f"cuBLAS's {dtype} product", results, _cublas.multiply, _own_product)
 
 
-def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> DeviceArray:
+def matmul(
+    a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice, tf32: bool
+) -> DeviceArray:
     """As NumPy's, for operands that both have two or more axes."""
     (*_, rows, depth), columns = a.shape, b.shape[-1]
     if b.shape[-2] != depth:
@@ -78,7 +80,10 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> D
         and library.is_chosen(cublas)
         and library.passes(cublas, _check_cublas(a.gpu, dtype))
     )
-    (_cublas.multiply if use_cublas else _own_product)(a, b, result)
+    if use_cublas:
+        _cublas.multiply(a, b, result, tf32)
+    else:
+        _own_product(a, b, result)
     return result
 
 
@@ -86,8 +91,8 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: np.dtype, cublas: Choice) -> D
 @lower.register(Dot22)
 @lower.register(BatchedDot)
 def _dot(op: Any, node: Apply, context: Context) -> Step:
-    dtype, cublas = dtype_of(node.outputs[0]), context.device.linker.cublas
+    dtype, linker = dtype_of(node.outputs[0]), context.device.linker
     context.device.require_kernels([*node.inputs, *node.outputs])
     if min(v.ndim for v in node.inputs) < 2:
         raise NotImplementedError("its operands are not matrices")
-    return Step(lambda a, b: [matmul(a, b, dtype, cublas)])
+    return Step(lambda a, b: [matmul(a, b, dtype, linker.cublas, linker.precision == "tf32")])

@@ -1,6 +1,7 @@
 """cuBLAS and cuDNN: the real ones with --gpu, else the simulator's stand-ins."""
 
 import logging
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -89,6 +90,23 @@ def test_convolutions(rng, dtype, channels_last, name, x, w, options):
         assert_close(result, value, 4 * TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("build", [po.conv2d, lambda x, w: x.flatten(1) @ w.flatten(1).T])
+def test_tensor_cores_only_when_asked_for(rng, build):
+    values = [rng.standard_normal(shape) for shape in [(8, 16, 3, 3), (16, 16, 3, 3)]]
+
+    def error(dtype, precision):
+        inputs = symbols(given := [value.astype(dtype) for value in values])
+        mode = po.cuda.mode(strict=True, cudnn=True, cublas=True, precision=precision)
+        result = compiled(inputs, build(*inputs), mode)(*given).reshape(8, 16)
+        exact = np.einsum("nchw,kchw->nk", *values)
+        return np.linalg.norm(result - exact) / np.linalg.norm(exact)
+
+    # A real library may still choose plain arithmetic for so small a case.
+    assert (1e-5 if gpu.simulator else 0) < error("float32", "tf32") < 3e-3
+    assert error("float32", "full") < 1e-6 and error("float64", "tf32") < 1e-14
+    assert "precision" in first_line(ValueError, lambda: po.cuda.mode(precision="half"))
+
+
 def layer(mode=FORCED, **options):
     x, w = inputs = symbols([X, W])
     return compiled(inputs, po.conv2d(x[:, 1:], w[:, 1:], **options), mode)
@@ -152,7 +170,8 @@ def test_a_library_that_is_wrong_is_not_used(first_use, monkeypatch):
 
 def test_a_library_that_is_missing(first_use, monkeypatch, caplog):
     for module in (_cublas, _cudnn):
-        fresh = _libraries.Library(module.LIBRARY.title, module.PARAMETERS, module._prepare)
+        fresh = copy(module.LIBRARY)
+        fresh._loaded, fresh._handles = None, {}
         monkeypatch.setattr(module, "LIBRARY", fresh)
         monkeypatch.setenv(f"PYTENSOR_OPS_{fresh.name.upper()}", "/nonexistent.so")
     assert [set(result.flat) for _ in range(2) for result in both("CUDA")()] == [{8}, {6}] * 2
