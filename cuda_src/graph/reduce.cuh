@@ -1,62 +1,153 @@
 // A reduction over any axes. A team of threads shares each output, and joins its states in a tree.
 //
 // A long reduction with few outputs is split among blocks, which leave states for a second launch.
+// One load takes Rule::kAlong elements of one output, or one element of Rule::kAcross outputs, and
+// the walks and the teams count in such loads.
 #pragma once
 
-#include "cuda_src/graph/map.cuh"
+#include "cuda_src/graph/teams.cuh"
 
 namespace po::cuda {
 
 template <class Rule>
 struct ReduceArguments {
-  char* from;
+  const char* from;
   void* to;
-  i64 outputs, count, splits;
-  i64 team;    // A power of two.
-  i64 across;  // Whether neighbouring threads take neighbouring outputs, rather than share one.
   i64 from_states;
-  Walk<1, Rule::kRank> kept, reduced;
+  i64 tail;  // The elements of a line that follow its last whole load.
+  Teams teams;
+  typename Rule::Kept kept;
+  typename Rule::Reduced reduced;
 };
+
+template <class T>
+struct Found {
+  T value;
+  i64 index;  // -1 before any element.
+};
+
+template <class T>
+PO_DEVICE T from_later_lane(T value, int distance) {
+  return T(__shfl_down_sync(kAllLanes, +value, distance));
+}
+
+template <class T>
+PO_DEVICE Found<T> from_later_lane(Found<T> found, int distance) {
+  return {from_later_lane(found.value, distance), from_later_lane(found.index, distance)};
+}
+
+// An array that is not aligned gives the same packs, so that its sums have the same order.
+template <class Rule, int kWidth, class T>
+PO_DEVICE Pack<T, kWidth> load_neighbours(const T* from) {
+  if constexpr (Rule::kAligned) return load_pack<kWidth>(from);
+  Pack<T, kWidth> pack;
+#pragma unroll
+  for (int j = 0; j < kWidth; ++j) pack.at[j] = from[j];
+  return pack;
+}
+
+// Adds one thread's share of the loads [begin, end) of the line that starts at `line`.
+template <class Rule, class I, class State>
+PO_DEVICE void add_elements(const ReduceArguments<Rule>& a, const char* line, I begin, I end,
+                            State (&states)[Rule::kAcross]) {
+  using In = typename Rule::In;
+  constexpr int kAlong = Rule::kAlong, kWidth = kAlong * Rule::kAcross;
+  const auto address = [&](I i) {
+    return reinterpret_cast<const In*>(line + a.reduced.offsets(i).of[0]);
+  };
+  const auto add = [&](const Pack<In, kWidth>& pack, I i) {
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) {
+      State& state = states[j / kAlong];
+      state = Rule::add(state, pack.at[j], i * kAlong + j % kAlong);
+    }
+  };
+  const int team = a.teams.size();
+  I i = begin + a.teams.member();
+  if constexpr (Rule::kInFlight > 1) {
+#pragma unroll 1
+    for (; i + (Rule::kInFlight - 1) * team < end; i += Rule::kInFlight * team) {
+      Pack<In, kWidth> packs[Rule::kInFlight];
+#pragma unroll
+      for (int u = 0; u < Rule::kInFlight; ++u) {
+        packs[u] = load_neighbours<Rule, kWidth>(address(i + u * team));
+      }
+#pragma unroll
+      for (int u = 0; u < Rule::kInFlight; ++u) add(packs[u], i + u * team);
+    }
+  }
+#pragma unroll 1
+  for (; i < end; i += team) add(load_neighbours<Rule, kWidth>(address(i)), i);
+  if (kAlong > 1 && i == I(a.teams.length) && i == end) {
+#pragma unroll 1
+    for (int j = 0; j < int(a.tail); ++j) {
+      states[0] = Rule::add(states[0], address(i)[j], i * kAlong + j);
+    }
+  }
+}
+
+// Leaves a team's states with its first member. Every thread of the block must call this.
+template <class Rule, class State, int kStates>
+PO_DEVICE void join_team(const Teams& teams, State (&states)[kStates],
+                         State (&of_thread)[kStates][kThreads]) {
+  const int span = teams.span(), step = greater(teams.apart(), kWarp);
+#pragma unroll 1
+  for (int distance = teams.apart(); distance < lesser(span, kWarp); distance *= 2) {
+#pragma unroll
+    for (State& state : states) state = Rule::join(state, from_later_lane(state, distance));
+  }
+  if (span <= step) return;
+  if (int(threadIdx.x) % kWarp < teams.apart()) {
+#pragma unroll
+    for (int s = 0; s < kStates; ++s) of_thread[s][threadIdx.x] = states[s];
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int distance = step; distance < span && teams.member() == 0; distance += step) {
+#pragma unroll
+    for (int s = 0; s < kStates; ++s) {
+      states[s] = Rule::join(states[s], of_thread[s][threadIdx.x + distance]);
+    }
+  }
+  __syncthreads();
+}
 
 template <class Rule>
 __global__ void __launch_bounds__(kThreads)
     reduce(const __grid_constant__ ReduceArguments<Rule> a) {
+  using I = typename Rule::Index;
   using State = typename Rule::State;
-  __shared__ State states[kThreads];
-  const int thread = threadIdx.x, team = a.team, columns = kThreads / team;
-  const int lane = a.across ? thread / columns : thread % team, apart = a.across ? columns : 1;
-  const i64 groups = (a.outputs + columns - 1) / columns;
-  const i64 share = (a.count + a.splits - 1) / a.splits;
-  for (i64 block = blockIdx.x; block < groups * a.splits; block += gridDim.x) {
-    const i64 part = block / groups;
-    const i64 output = block % groups * columns + (a.across ? thread % columns : thread / team);
-    State state = Rule::start();
-    if (output < a.outputs) {
-      char* first[1] = {a.from};
-      a.kept.advance(first, output);
-      for (i64 i = part * share + lane; i < lesser(a.count, (part + 1) * share); i += team) {
-        char* at[1] = {first[0]};
-        a.reduced.advance(at, i);
-        state = Rule::join(state,
-                           a.from_states
-                               ? *reinterpret_cast<const State*>(at[0])
-                               : Rule::lift(*reinterpret_cast<const typename Rule::In*>(at[0]), i));
+  constexpr int kAcross = Rule::kAcross;
+  __shared__ State of_thread[kAcross][kThreads];
+  const Teams& teams = a.teams;
+  teams.for_each_task<I>([&](I line, I part, I begin, I end) {
+    State states[kAcross];
+#pragma unroll
+    for (State& state : states) state = Rule::start();
+    const bool real = line < I(teams.lines);
+    const char* const from = a.from + a.kept.offsets(real ? line : 0).of[0];
+    // The second launch is small, and shares the kernel of small arrays.
+    if (real && Rule::kInFlight == 1 && a.from_states) {
+#pragma unroll 1
+      for (I i = begin + teams.member(); i < end; i += teams.size()) {
+        const char* const at = from + a.reduced.offsets(i).of[0];
+        states[0] = Rule::join(states[0], *reinterpret_cast<const State*>(at));
+      }
+    } else if (real) {
+      add_elements(a, from, begin, end, states);
+    }
+    join_team<Rule>(teams, states, of_thread);
+    if (!real || teams.member() > 0) return;
+    const i64 first = (part * teams.lines + line) * kAcross;
+#pragma unroll
+    for (int s = 0; s < kAcross; ++s) {
+      if (teams.parts > 1) {
+        static_cast<State*>(a.to)[first + s] = states[s];
+      } else {
+        static_cast<typename Rule::Out*>(a.to)[first + s] = Rule::finish(states[s]);
       }
     }
-    for (int half = team / 2; half > 0; half /= 2) {
-      // The lanes that write here are not those that the last round reads.
-      if (half <= lane && lane < 2 * half) states[thread] = state;
-      __syncthreads();
-      if (lane < half) state = Rule::join(state, states[thread + half * apart]);
-    }
-    if (team > 1) __syncthreads();
-    if (lane > 0 || output >= a.outputs) continue;
-    if (a.splits > 1) {
-      static_cast<State*>(a.to)[part * a.outputs + output] = state;
-    } else {
-      static_cast<typename Rule::Out*>(a.to)[output] = Rule::finish(state);
-    }
-  }
+  });
 }
 
 // As in NumPy, the first NaN wins, or else the first of the greatest.
@@ -64,18 +155,19 @@ template <class T>
 struct FirstGreatest {
   using In = T;
   using Out = i64;
-  struct State {
-    T value;
-    i64 index;  // -1 before any element.
-  };
+  using State = Found<T>;
 
   static PO_DEVICE State start() { return {T(0), -1}; }
-  static PO_DEVICE State lift(T value, i64 index) { return {value, index}; }
   static PO_DEVICE i64 finish(State state) { return state.index; }
+  static PO_DEVICE bool stays(T early, T late) { return early != early || early >= late; }
+  // A thread meets its elements in order.
+  static PO_DEVICE State add(State state, T value, i64 index) {
+    return state.index >= 0 && stays(state.value, value) ? state : State{value, index};
+  }
   static PO_DEVICE State join(State a, State b) {
     if (a.index < 0 || b.index < 0) return a.index < 0 ? b : a;
     const State early = a.index < b.index ? a : b, late = a.index < b.index ? b : a;
-    return early.value != early.value || early.value >= late.value ? early : late;
+    return stays(early.value, late.value) ? early : late;
   }
 };
 

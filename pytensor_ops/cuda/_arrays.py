@@ -52,7 +52,7 @@ class DeviceArray(Array):
         return self
 
     def add(self, source: Any) -> None:
-        kernel = mapping("Add", (self.dtype.name, source.dtype.name), (), "a0 = a0 + a1;")
+        kernel = mapping("Add", (self.dtype.name, source.dtype.name), (), "a0 = a0 + a1;", (), "ur")
         kernel(self.shape, (self, source))
 
     @property
@@ -117,8 +117,8 @@ def send(value: np.ndarray) -> DeviceArray:
 @cache
 def _assignment(to: np.dtype, source: np.dtype) -> Map:
     if to != source:
-        return mapping("Convert", (to.name, source.name), (), "a0 = a1;")
+        return mapping("Convert", (to.name, source.name), (), "a0 = a1;", access="wr")
     # A word for each size, or two for complex128, so that Ops on the host can have any type.
     word = f"uint{8 * min(to.itemsize, 8)}"
     second = "(&a0)[1] = (&a1)[1];" * (to.itemsize == 16)
-    return mapping("Copy", (word, word), (), f"a0 = a1;{second}")
+    return mapping("Copy", (word, word), (), f"a0 = a1;{second}", access="" if second else "wr")

@@ -69,6 +69,7 @@ def _elementwise(op: Any, node: Apply, context: Context) -> Step:
         tuple(given[i] for i in scalars),
         "\n".join(lines),
         ("scalar",),
+        access="w" * len(wanted) + "r" * len(arrays),
     )
     rank, dtypes = getattr(node.outputs[0], "ndim", 0), list(map(dtype_of, node.outputs))
     if not kernel.fits(rank):

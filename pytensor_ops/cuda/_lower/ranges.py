@@ -17,7 +17,7 @@ from pytensor_ops.program._steps import Context, Step, dtype_of, integers
 def _arange(op: basic.ARange, node: Apply, context: Context) -> Step:
     exact = all(dtype_of(v).kind != "f" for v in node.inputs)
     values = ("int64" if exact else "float64",) * 2
-    kernel = mapping("ARange", (op.dtype,), values, "a0 = v0 + i * v1;")
+    kernel = mapping("ARange", (op.dtype,), values, "a0 = v0 + i * v1;", access="w")
 
     def run(*limits: Any) -> list[Any]:
         start, stop, step = (limit.item() for limit in limits)

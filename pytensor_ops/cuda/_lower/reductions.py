@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Apply
@@ -12,58 +12,83 @@ from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import Argmax
 
 from pytensor_ops.cuda._arrays import DeviceArray, empty
-from pytensor_ops.cuda._generated import (
-    ENOUGH_BLOCKS,
-    THREADS,
-    GeneratedKernel,
-    Shape,
-    c_type,
-    capacity,
-    collapse,
-    pack_walk,
-)
+from pytensor_ops.cuda._generated import GeneratedKernel, Shape, c_type
 from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower._scalar import expression, literal
+from pytensor_ops.cuda._lower._teams import form_teams, lies_across
+from pytensor_ops.cuda._walks import (
+    LARGE,
+    Axes,
+    Walk,
+    collapse,
+    count,
+    index_type,
+    pack_width,
+    step_in_packs,
+)
 from pytensor_ops.program._steps import Context, Step, dtype_of
 
-_WARP = 32
-# What a thread takes at least: before its team grows, and before the work is split among blocks.
-_EACH_IN_A_TEAM, _EACH_IN_A_SPLIT = 4, 32
+# The elements that a thread takes at least before its team grows. With a small array the aim is
+# to finish soon, and with a large one to spend little on joining.
+_EACH_IF_SMALL, _EACH_IF_LARGE = 4, 16
+_LOADS_IN_FLIGHT = 4
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (max(least, 1) - 1).bit_length()
+class _Plan(NamedTuple):
+    parts: int
+    blocks: int
+    form: str  # The members of the Rule that depend on the array.
+    packed: bytes  # ReduceArguments after the pointers.
+
+
+def _load_width(inner: Axes, other: Axes, itemsize: int, may_have_tail: bool) -> int:
+    """The elements that one load takes from the first of the `inner` axes."""
+    width, strides = pack_width(itemsize), [stride for _, (stride,) in inner + other]
+    fits = inner and (inner[0][0] % width == 0 or (may_have_tail and inner[0][0] > width))
+    return width if fits and step_in_packs(strides, itemsize, width) else 1
+
+
+def _in_loads(axes: Axes, width: int) -> Axes:
+    return [(size // width, (stride * width,)) for size, (stride,) in axes[:1]] + axes[1:]
 
 
 @lru_cache(4096)
-def _plan(shape: Shape, strides: Shape, axes: Shape, last: bool) -> tuple[int, int, int, bytes]:
-    """The splits, the blocks, the kernel's rank, and ReduceArguments after the pointers.
-
-    None of them depends on the card, so neither does the order of a sum.
-    """
+def _plan(
+    shape: Shape, strides: Shape, axes: Shape, itemsize: int, misalignment: int, of_states: bool
+) -> _Plan:
+    """The order of a sum depends on neither the card nor the `misalignment`."""
     kept, reduced = (
         collapse(tuple(shape[d] for d in chosen), [tuple(strides[d] for d in chosen)])
         for chosen in ([d for d in range(len(shape)) if d not in axes], axes)
     )
-    outputs, count = (prod(size for size, _ in walk) for walk in (kept, reduced))
-    across = bool(kept and reduced and abs(kept[0][1][0]) < abs(reduced[0][1][0]))
-    columns = min(_WARP, _power_of_two(outputs)) if across else 1
-    team = min(THREADS // columns, _power_of_two(count // _EACH_IN_A_TEAM))
-    groups = -(-outputs * team // THREADS)
-    splits = 1 if last else max(1, min(ENOUGH_BLOCKS // groups, count // team // _EACH_IN_A_SPLIT))
-    room = capacity(max(len(kept), len(reduced)))
-    packed = struct.pack("6q", outputs, count, splits, team, across, last)
-    return (
-        splits,
-        groups * splits,
-        room,
-        packed + pack_walk(kept, 1, room) + pack_walk(reduced, 1, room),
+    index, is_across = index_type(kept + reduced), lies_across(kept, reduced)
+    large, along, across = prod(shape) >= LARGE and not of_states, 1, 1
+    if large and is_across:
+        across = _load_width(kept, reduced, itemsize, may_have_tail=False)
+    elif large:
+        along = _load_width(reduced, kept, itemsize, may_have_tail=len(reduced) == 1)
+    tail, width = count(reduced) % along, along * across
+    kept, reduced = _in_loads(kept, across), _in_loads(reduced, along)
+    each = max(_EACH_IF_LARGE // width, _LOADS_IN_FLIGHT) if large else _EACH_IF_SMALL
+    teams = form_teams(
+        count(kept), count(reduced), each, is_across, width * itemsize, may_split=not of_states
     )
+    walks = [Walk(chosen, 1, index, exact=large) for chosen in (kept, reduced)]
+    form = f"""
+        using Index = {index};
+        using Kept = {walks[0].c_type};
+        using Reduced = {walks[1].c_type};
+        static constexpr int kAlong = {along}, kAcross = {across};
+        static constexpr int kInFlight = {_LOADS_IN_FLIGHT if large else 1};
+        static constexpr bool kAligned = {int(width > 1 and not misalignment % (width * itemsize))};
+    """
+    packed = struct.pack("2q", of_states, tail) + teams.packed(index)
+    return _Plan(teams.parts, teams.blocks, form, packed + walks[0].packed() + walks[1].packed())
 
 
 @cache
-def _kernel(rule: str, room: int) -> GeneratedKernel:
-    code = f"struct Rule {rule} static constexpr int kRank = {room}; }};"
+def _kernel(rule: str, form: str) -> GeneratedKernel:
+    code = f"struct Rule {rule} {form} }};"
     return GeneratedKernel(
         ["reduce", "scalar"], code, "reduce", "ReduceArguments", "po::cuda::Rule"
     )
@@ -71,12 +96,13 @@ def _kernel(rule: str, room: int) -> GeneratedKernel:
 
 def _reduce(rule: str, state: np.dtype, x: DeviceArray, axes: Shape, dtype: np.dtype) -> Any:
     result = empty(tuple(size for d, size in enumerate(x.shape) if d not in axes), dtype)
-    last = False
+    of_states = False
     while result.size and x is not result:
-        splits, blocks, room, packed = _plan(x.shape, x.strides, axes, last)
-        to = result if splits == 1 else empty((splits, result.size), state)
-        _kernel(rule, room).launch(blocks, struct.pack("QQ", x.pointer, to.pointer) + packed)
-        x, axes, last = to, (0,), True
+        plan = _plan(x.shape, x.strides, axes, x.dtype.itemsize, x.pointer % 16, of_states)
+        to = result if plan.parts == 1 else empty((plan.parts, result.size), state)
+        pointers = struct.pack("QQ", x.pointer, to.pointer)
+        _kernel(rule, plan.form).launch(plan.blocks, pointers + plan.packed)
+        x, axes, of_states = to, (0,), True
     return result
 
 
@@ -105,7 +131,7 @@ def _fold(op: CAReduce, node: Apply, context: Context) -> Step:
         using State = {c_type(state)};
         using Out = {c_type(dtype)};
         static PO_DEVICE State start() {{ return {literal(start, state.name)}; }}
-        static PO_DEVICE State lift(In x, i64) {{ return x; }}
+        static PO_DEVICE State add(State a, In x, i64) {{ return join(a, x); }}
         static PO_DEVICE Out finish(State x) {{ return x; }}
         static PO_DEVICE State join(State a, State b) {{
           return {expression(op.scalar_op, "ab", [state.name] * 2, state.name)};
