@@ -1,7 +1,9 @@
 // Gathers and scatters by integer arrays. An index becomes an offset in bytes, called a key.
 //
-// A scatter sorts its positions by key, so that one thread makes all the changes to an element, in
-// NumPy's order. Atomics would change the rounding from run to run.
+// A scatter sorts its positions by key, so that one thread makes the change to each element.
+// Atomics would change the rounding from run to run. Where a key is much repeated, its values are
+// first added in a tree: level 1 has the sum of each aligned run of 16 sorted places that share a
+// key, level 2 of each such run of 256, and so on.
 #pragma once
 
 #include "cuda_src/device/common.cuh"
@@ -36,18 +38,82 @@ PO_DEVICE void merge_runs(const i64* keys, const i64* from, i64* to, i64 count, 
   to[place] = position(i);
 }
 
-// If `at` is the first place in `order` with its key, folds that key's values into the target.
-template <class T, class Y, class Fold>
-PO_DEVICE void scatter(T& base, Y& first_value, i64 value_stride, const i64* keys, const i64* order,
-                       i64 count, const i64* at, const Fold& fold) {
-  const i64 key = keys[*at];
-  if (at > order && keys[at[-1]] == key) return;
-  const T old = shifted(base, key);
-  T total = old;
-  for (; at < order + count && keys[*at] == key; ++at) {
-    total = T(fold(old, total, shifted(first_value, *at * value_stride)));
+inline constexpr int kLevelBits = 4, kFanIn = 1 << kLevelBits;
+
+struct Sorted {
+  const i64 *keys, *order;
+  i64 count;
+
+  PO_DEVICE i64 key(i64 place) const { return keys[order[place]]; }
+
+  // The first place after `begin` with another key. Most keys are rare, so the search starts near.
+  PO_DEVICE i64 end_of_key(i64 begin) const {
+    const i64 own = key(begin);
+    i64 last = begin, step = 1;
+    for (; last + step < count && key(last + step) == own; step *= 2) last += step;
+    for (step /= 2; step > 0; step /= 2) {
+      if (last + step < count && key(last + step) == own) last += step;
+    }
+    return last + 1;
+  }
+};
+
+// One sum of the tree, for the run that starts at `at` in the order. For level 1, `below` is the
+// first of all the values, and otherwise the first of the sums that make up this one.
+template <class T, class Y>
+PO_DEVICE void sum_run(T& sum, Y& below, i64 stride, const i64* keys, const i64* at, i64 level) {
+  if (keys[at[0]] != keys[at[(i64(1) << kLevelBits * level) - 1]]) return;
+  const auto term = [&](int j) { return shifted(below, (level == 1 ? at[j] : j) * stride); };
+  T total = T(term(0));
+#pragma unroll
+  for (int j = 1; j < kFanIn; ++j) total = T(total + term(j));
+  sum = total;
+}
+
+// If `place` is the first with its key, adds that key's values to the target. `first_sum` starts
+// the tree, which has its `levels` one after another.
+template <class T, class Y>
+PO_DEVICE void scatter_sum(T& base, Y& first_value, i64 value_stride, T& first_sum, i64 sum_stride,
+                           i64 levels, const Sorted& sorted, i64 place) {
+  const i64 key = sorted.key(place);
+  if (place > 0 && sorted.key(place - 1) == key) return;
+  const i64 end = sorted.end_of_key(place);
+  T total = shifted(base, key);
+  while (place < end) {
+    // The highest level that has a run from here, and as many runs as no higher level covers.
+    int bits = 0;
+    i64 level_start = 0;
+    for (; bits < kLevelBits * levels; bits += kLevelBits) {
+      const i64 run = i64(kFanIn) << bits;
+      if ((place & (run - 1)) != 0 || place + run > end) break;
+      if (bits > 0) level_start += sorted.count >> bits;
+    }
+    const i64 first = place >> bits, stop = lesser((first | (kFanIn - 1)) + 1, end >> bits);
+    if (bits == 0) {
+#pragma unroll 4
+      for (i64 j = first; j < stop; ++j) {
+        total = T(total + shifted(first_value, sorted.order[j] * value_stride));
+      }
+    } else {
+#pragma unroll 4
+      for (i64 j = first; j < stop; ++j) {
+        total = T(total + shifted(first_sum, (level_start + j) * sum_stride));
+      }
+    }
+    place = stop << bits;
   }
   shifted(base, key) = total;
+}
+
+// If `place` is the last with its key, its value alone changes the target, as in NumPy.
+template <bool kAdds, class T, class Y>
+PO_DEVICE void scatter_last(T& base, Y& first_value, i64 value_stride, const Sorted& sorted,
+                            i64 place) {
+  const i64 key = sorted.key(place);
+  if (place + 1 < sorted.count && sorted.key(place + 1) == key) return;
+  const Y value = shifted(first_value, sorted.order[place] * value_stride);
+  T& target = shifted(base, key);
+  target = kAdds ? T(target + value) : T(value);
 }
 
 }  // namespace po::cuda

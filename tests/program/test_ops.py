@@ -229,8 +229,10 @@ def test_indexing(ours, rng, name):
     ours.compare(build, rng.random((4, 5, 4)), i, j)
 
 
-def test_a_long_scatter_adds_in_numpys_order(ours, rng):
+def test_a_long_scatter(ours, rng):
     x, y = np.zeros((50, 2), "float32"), rng.standard_normal((4500, 2), "float32")
+    # The CPU adds in NumPy's order. The GPU has its own, so it gets values whose sums are exact.
+    y = np.round(y * 1024) if ours.name == "CUDA" else y
     values = x, y, rng.integers(-50, 50, 4500)
     x, y, i = inputs = symbols(values)
     outputs = [x[i].inc(y), x[i].set(y), x[i].inc(y, ignore_duplicates=True)]

@@ -5,15 +5,17 @@ from typing import Any
 import numpy as np
 
 from pytensor_ops.cuda._arrays import DeviceArray, empty
-from pytensor_ops.cuda._generated import c_type, mapping
+from pytensor_ops.cuda._generated import mapping
 from pytensor_ops.cuda._status import Status
-from pytensor_ops.program._arrays import Shape, out_of_bounds, reshape, subarray
+from pytensor_ops.program._arrays import Shape, out_of_bounds, parts, reshape, subarray, view
 from pytensor_ops.program._lower.indexing import by_key
 
 _INT = np.dtype("int64")
 # The runs that a pass of the sort merges. The first pass's are single elements, and need no search.
 _FIRST_WAYS, _WAYS = 256, 16
-_NEW_VALUE = {"set": "y", "add": "total + y", "add once": "old + y"}
+# As in graph/index.cuh. Up to _FEW_KEYS, a tree of sums would save less than its launch costs.
+_FAN_IN, _FEW_KEYS = 16, 32
+_SORTED = "Sorted{(const i64*)v0, (const i64*)v1, v2}, &a2 - (const i64*)v1"
 
 
 def find_keys(x: DeviceArray, indices: dict[int, Any], shape: Shape, status: Status) -> DeviceArray:
@@ -59,12 +61,42 @@ def _sorted_positions(keys: DeviceArray) -> DeviceArray:
     return order
 
 
+def _tree_of_sums(
+    rest: DeviceArray, keys: DeviceArray, order: DeviceArray, y: DeviceArray
+) -> tuple[DeviceArray, int]:
+    """The levels that graph/index.cuh describes, one after another, and how many there are."""
+    # Where each addition would truncate, as from floats to integers, their order matters.
+    if keys.size <= _FEW_KEYS or not np.can_cast(y.dtype, rest.dtype, "same_kind"):
+        return view(rest, (1, *rest.shape), (0, *rest.strides)), 0
+    counts = [keys.size // _FAN_IN]
+    while counts[-1] >= _FAN_IN:
+        counts.append(counts[-1] // _FAN_IN)
+    tree = empty((sum(counts), *rest.shape), rest.dtype)
+    code = "sum_run(a0, a1, v0, (const i64*)v1, &a2, v2);"
+    below, stride = subarray(y, 0), y.strides[0]
+    for level, sums in enumerate(parts(tree, 0, counts), 1):
+        dtypes = (rest.dtype.name, below.dtype.name, "int64")
+        kernel = mapping("SumRuns", dtypes, ("int64",) * 3, code, ("index",))
+        starts = by_key(_first_of_each_run(order, _FAN_IN**level), rest)
+        kernel(sums.shape, [sums, below, starts], [stride, keys.pointer, level])
+        below, stride = _first_of_each_run(sums, _FAN_IN), sums.strides[0]
+    return tree, len(counts)
+
+
+def _first_of_each_run(x: DeviceArray, length: int) -> DeviceArray:
+    return subarray(x, slice(0, x.shape[0] // length * length, length))
+
+
 def scatter(rest: DeviceArray, keys: DeviceArray, y: DeviceArray, how: str) -> None:
-    x_type, y_type = c_type(rest.dtype), c_type(y.dtype)
-    code = f"""scatter(a0, a1, v0, (const i64*)v1, (const i64*)v2, v3, &a2,
-        []({x_type} old, {x_type} total, {y_type} y) {{ return {_NEW_VALUE[how]}; }});"""
-    dtypes = (rest.dtype.name, y.dtype.name, "int64")
-    kernel = mapping("ScatterByKey", dtypes, ("int64",) * 4, code, ("index",))
     y, order = reshape(y, (keys.size, *rest.shape)), _sorted_positions(keys)
-    values = [y.strides[0], keys.pointer, order.pointer, keys.size]
-    kernel(y.shape, [rest, subarray(y, 0), by_key(order, rest)], values)
+    arrays = [rest, subarray(y, 0), by_key(order, rest)]
+    values = [keys.pointer, order.pointer, keys.size, y.strides[0]]
+    if how == "add":
+        tree, levels = _tree_of_sums(rest, keys, order, y)
+        arrays, values = [*arrays, subarray(tree, 0)], [*values, tree.strides[0], levels]
+        code = f"scatter_sum(a0, a1, v3, a3, v4, v5, {_SORTED});"
+    else:
+        code = f"scatter_last<{int(how == 'add once')}>(a0, a1, v3, {_SORTED});"
+    dtypes = tuple(array.dtype.name for array in arrays)
+    kernel = mapping("ScatterByKey", dtypes, ("int64",) * len(values), code, ("index",))
+    kernel(y.shape, arrays, values)
