@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda_src/device/common.cuh"
+#include "cuda_src/graph/special.cuh"
 
 namespace po::cuda {
 

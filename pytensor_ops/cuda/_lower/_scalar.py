@@ -21,6 +21,7 @@ _FORMULAS = (
         "ArcTan2": "atan2({0}, {1})",
         "Cast": "{0}",
         "Clip": "{0} < {1} ? {1} : {0} > {2} ? {2} : {0}",
+        "Erfcx": "scaled_erfc({0})",
         "Gamma": "tgamma({0})",
         "GammaLn": "lgamma({0})",
         "Identity": "{0}",
@@ -29,12 +30,14 @@ _FORMULAS = (
         "MulWithoutZeros": "{0} == 0 ? {1} : {1} == 0 ? {0} : {0} * {1}",
         "Neg": "-{0}",
         "Pow": "power({0}, {1})",
+        "Psi": "digamma({0})",
         "Reciprocal": "1 / {0}",
         "Second": "{1}",
         "Sigmoid": "1 / (1 + exp(-{0}))",
         "Sign": "{0} != {0} ? {0} : ({0} > 0) - ({0} < 0)",
         "Sqr": "{0} * {0}",
         "Sub": "{0} - {1}",
+        "TriGamma": "trigamma({0})",
         "TrueDiv": "{0} / {1}",
     }
 )
