@@ -6,6 +6,7 @@ from typing import Any
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._generated import mapping
 from pytensor_ops.cuda._lower import (  # noqa: F401
+    cumulative,
     elementwise,
     indexing,
     native,
