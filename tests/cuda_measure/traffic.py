@@ -87,8 +87,10 @@ class Traffic:
 
     def _distinct_bytes(self, is_store: bool) -> Iterator[tuple[int, int]]:
         """For each allocation, its size and the sum of what each block touched, counted once."""
+        # An array that is written before it is read is no input.
+        written_first = dict(reversed(self.touched.keys()))
         for (start, stores), accesses in self.touched.items():
-            if stores == is_store:
+            if stores == is_store and (stores or not written_first[start]):
                 size, unit = len(self.arrays[start]), min(width for _, _, width in accesses)
                 units = [
                     block * size + offsets + part
