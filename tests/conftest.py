@@ -30,7 +30,9 @@ for profile, examples in {"quick": 40, "full": 200, "thorough": 5000}.items():
     settings.register_profile(profile, max_examples=examples, derandomize=True, **QUIET)
 settings.load_profile("full")
 
-NEED_NEWER_PYTHON = ["integration/test_pymc.py", "integration/test_pytensor_ml.py"]
+NEED_NEWER_PYTHON = [
+    f"integration/test_{name}.py" for name in ("pymc", "pymc_on_gpu", "pytensor_ml")
+]
 collect_ignore = NEED_NEWER_PYTHON if sys.version_info < (3, 12) else []
 OF_NATIVE_CODE = {f"test_{name}" for name in ("conv_algorithms", "install", "kernels", "simulator")}
 # Of these, the tests that run CUDA.
