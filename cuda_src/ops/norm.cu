@@ -1,280 +1,410 @@
-// The norms: sums in double, which a second kernel finishes, and then a thread for each element.
-#include "common_src/ops/norm.h"
-#include "cuda_src/operation.h"
-
-namespace po::cuda {
-
-enum class NormSum {
-  kMoments,     // For each set: x less the set's first value, and its square.
-  kParameters,  // For each channel: dz, and dz times the normalised x.
-  kStatistics   // For each set: the same two, times the weight.
-};
-
-// A problem, with what it takes to find an element's set and channel.
-template <class T>
-struct NormIndex {
-  norm::Problem<T> p;
-  Divisor<i64> inner, channels, outer, samples, group_channels;
-};
-
-// x is seen as (blocks, rows, across, length). Each pair of sums is over the rows and the length.
-struct NormSums {
-  NormSum what;
-  i64 count, rows, across, length;  // count = blocks * across
-  // A block's threads are (row, pair, lane), so that they follow the memory. All are powers of two.
-  int lanes, pairs;
-  i64 row_parts, length_parts;
-  double* partial;  // (parts, count, 2)
-};
-
-template <class T>
-struct SumForNorm {
-  PO_KERNEL("norm.cu", sum_for_norm);
-  NormIndex<T> index;
-  NormSums sums;
-};
-
-// `means` is (sets, 2), or null: those of NormSum::kStatistics. Where each channel is one set, as
-// in a batch norm, they follow from the parameters' sums.
-template <class T>
-struct FinishNormSums {
-  PO_KERNEL("norm.cu", finish_norm_sums);
-  norm::Problem<T> p;
-  NormSums sums;
-  T* means;
-};
-
-// Gives y, or else dx and any dresidual.
-template <class T>
-struct ApplyNorm {
-  PO_KERNEL("norm.cu", apply_norm);
-  NormIndex<T> index;
-  const T* means;
-};
-
-template <class T>
-struct RunningAverage {
-  PO_KERNEL("norm.cu", running_average);
-  const T *old, *batch;
-  T* result;
-  i64 size;
-  double old_share, batch_share;
-};
-
-}  // namespace po::cuda
-
-#ifdef __CUDACC_RTC__
+// The norms. In general one kernel sums strips of x, a second adds their sums in a fixed order, and
+// a third applies the result. Where a set is a row, one kernel does all three.
 #include "cuda_src/ops/activations.cuh"
+#include "cuda_src/ops/norm.h"
+#include "cuda_src/ops/team_sum.cuh"
 
 namespace po::cuda {
 
-template <class T>
-struct NormElement {
-  PO_DEVICE NormElement(const NormIndex<T>& a, i64 at) {
-    const norm::Problem<T>& p = a.p;
-    i64 rest = at / a.inner;
-    const i64 c = peel(rest, a.channels), sample = rest / a.outer;
-    const i64 channel = sample / a.samples * p.view.channels + c;
-    set = sample * p.view.groups + c / a.group_channels;
-    weight = p.weight[channel], inverse = p.inverse_deviation(set);
-    normalized = ((p.x[at] - p.mean[set]) - p.remainder[set]) * inverse;
-    z = normalized * weight + p.bias[channel] + (p.residual ? p.residual[at] : 0);
-    dz = p.dy ? activation_gradient(p.activation, z, p.dy[at]) : 0;
-  }
+#define PO_EACH_VALUE(i) _Pragma("unroll") for (int i = 0; i < N; ++i)
 
-  i64 set;
-  T weight, inverse, normalized, z, dz;
+template <class T>
+struct SetScale {
+  PO_DEVICE T normalized(T x) const { return ((x - mean) - remainder) * inverse; }
+  T mean, remainder, inverse;
 };
 
-PO_DEVICE i64 first_of_pair(const NormSums& s, i64 pair) {
-  return (pair / s.across * s.rows * s.across + pair % s.across) * s.length;
+template <class T, class I>
+PO_DEVICE SetScale<T> scale_of(const norm::Problem<T>& p, I set) {
+  return {p.mean[set], p.remainder[set], p.inverse_deviation(set)};
 }
 
-// Sums about a value of the set lose nothing to a large mean.
-template <class T>
-PO_DEVICE T pivot_of(const norm::Problem<T>& p, const NormSums& s, i64 set) {
-  return p.centered && s.rows * s.length > 0 ? p.x[first_of_pair(s, set)] : 0;
+// What N neighbouring values are normalised with.
+template <class T, int N>
+struct NormFactors {
+  SetScale<T> scale[N];
+  Pack<T, N> weight, bias;
+};
+
+template <class T, int N>
+struct NormInputs {
+  Pack<T, N> x, residual, dy;
+};
+
+template <int N, bool kBackward, class T, class I>
+PO_DEVICE NormInputs<T, N> inputs_at(const norm::Problem<T>& p, I at) {
+  NormInputs<T, N> in{load_pack<N>(p.x + at), {}, {}};
+  if (p.residual) in.residual = load_pack<N>(p.residual + at);
+  if constexpr (kBackward) in.dy = load_pack<N>(p.dy + at);
+  return in;
+}
+
+// Gives y, or backward dz. The activation is chosen once for all N values.
+template <bool kBackward, class T, int N>
+PO_DEVICE Pack<T, N> through_activation(const norm::Problem<T>& p, const NormFactors<T, N>& f,
+                                        const NormInputs<T, N>& in, Pack<T, N>& normalized) {
+  Pack<T, N> z;
+  PO_EACH_VALUE(i) {
+    normalized.at[i] = f.scale[i].normalized(in.x.at[i]);
+    z.at[i] = normalized.at[i] * f.weight.at[i] + f.bias.at[i] + in.residual.at[i];
+  }
+  return activations::with_formula<T, T, ScalarMath<T>>(p.activation, [&](auto formula) {
+    PO_EACH_VALUE(i) {
+      z.at[i] = kBackward ? formula.gradient(z.at[i], in.dy.at[i]) : formula.value(z.at[i]);
+    }
+    return z;
+  });
+}
+
+// The means of FinishNormSums, for N values.
+template <class T, int N>
+struct NormMeans {
+  T plain[N], weighted[N];
+};
+
+template <bool kBackward, class T, int N, class I>
+PO_DEVICE void apply_at(const norm::Problem<T>& p, const NormFactors<T, N>& f,
+                        const NormMeans<T, N>& means, const NormInputs<T, N>& in, I at) {
+  Pack<T, N> normalized;
+  const Pack<T, N> result = through_activation<kBackward>(p, f, in, normalized);
+  if constexpr (kBackward) {
+    Pack<T, N> dx;
+    PO_EACH_VALUE(i) {
+      const T through_means = p.own ? means.plain[i] + normalized.at[i] * means.weighted[i] : 0;
+      dx.at[i] = (result.at[i] * f.weight.at[i] - through_means) * f.scale[i].inverse;
+    }
+    store_pack(p.dx + at, dx);
+    if (p.dresidual) store_pack(p.dresidual + at, result);
+  } else {
+    store_pack(p.y + at, result);
+  }
+}
+
+// A thread's share of a strip: the offsets from `first` up to `end`, `stride` apart.
+template <int N, class I>
+struct StripWalk {
+  using U = Unsigned<I>;
+
+  PO_DEVICE StripWalk(const NormStrips<I>& s, I task) : part(task) {
+    const int lanes = 1 << s.lane_bits, turns = kThreads >> s.lane_bits;
+    turn = threadIdx.x >> s.lane_bits;
+    strip = (peel(part, s.blocks_across) << s.lane_bits) + (threadIdx.x & (lanes - 1));
+    I slab = lesser(strip, s.strips - 1);
+    const U column = peel(slab, s.slab_strips) * N, start = slab * s.slab_size;
+    stride = U(s.width) * turns;
+    first = start + U(part * (turns * s.steps) + turn) * s.width + column;
+    end = strip < s.strips ? lesser(start + s.slab_size, first + s.steps * stride) : 0;
+  }
+
+  // Calls use(load(offset), offset), with the next kAhead loads already under way.
+  template <int kAhead, class Load, class Use>
+  PO_DEVICE void for_each(const Load& load, const Use& use) const {
+    decltype(load(first)) next[kAhead] = {}, loaded[kAhead];
+    const auto start_loads = [&](U at) {
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k, at += stride) {
+        loaded[k] = next[k];
+        if (at < end) next[k] = load(at);
+      }
+    };
+    start_loads(first);
+#pragma unroll 1
+    for (U at = first; at < end;) {
+      start_loads(at + kAhead * stride);
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k, at += stride) {
+        if (k == 0 || at < end) use(loaded[k], at);
+      }
+    }
+  }
+
+  I part, strip;
+  U first, end, stride;
+  int turn;
+};
+
+// For each of the N values from an offset, calls fresh(i, set, channel, the offset at which the set
+// starts) or, if value i has the channel of the one before, same(i).
+template <int N, class T, class I, class Fresh, class Same>
+PO_DEVICE void for_each_column(const norm::Problem<T>& p, const NormStrips<I>& s, I at,
+                               const Fresh& fresh, const Same& same) {
+  I place = peel(at, s.inner), group = peel(at, s.channels);
+  const I sample = at / s.outer;
+  I channel = sample / s.samples * s.channels.value + group;
+  I member = peel(group, s.group_channels), set = sample * p.view.groups + group;
+  const I set_length = s.group_channels.value * s.inner.value;
+  I start = sample * s.outer.value * s.channels.value * s.inner.value + group * set_length;
+  fresh(0, set, channel, start);
+  PO_EACH_VALUE(i) if (i > 0) same(i);
+  if (s.inner.value % N == 0) return;
+  PO_EACH_VALUE(i) {
+    if (i == 0) continue;
+    if (++place < s.inner.value) {
+      same(i);
+      continue;
+    }
+    place = 0;
+    if (++member == s.group_channels.value) member = 0, ++set, start += set_length;
+    fresh(i, set, ++channel, start);
+  }
+}
+
+// Also gives each value's set.
+template <int N, class T, class I>
+PO_DEVICE NormFactors<T, N> factors_at(const norm::Problem<T>& p, const NormStrips<I>& s, I at,
+                                       I (&sets)[N]) {
+  NormFactors<T, N> f;
+  for_each_column<N>(
+      p, s, at,
+      [&](int i, I set, I channel, I) {
+        sets[i] = set, f.scale[i] = scale_of(p, set);
+        f.weight.at[i] = p.weight[channel], f.bias.at[i] = p.bias[channel];
+      },
+      [&](int i) {
+        sets[i] = sets[i - 1], f.scale[i] = f.scale[i - 1];
+        f.weight.at[i] = f.weight.at[i - 1], f.bias.at[i] = f.bias.at[i - 1];
+      });
+  return f;
+}
+
+// Sums in double, and about a value of the set, lose nothing to a large mean.
+template <class T, int N, class I>
+PO_DEVICE void sum_moments(const SumNormStrips<T, N, I>& a, const StripWalk<N, I>& walk,
+                           double (&firsts)[N], double (&seconds)[N]) {
+  double pivots[N];
+  for_each_column<N>(
+      a.p, a.strips, I(walk.first),
+      [&](int i, I, I, I start) { pivots[i] = a.p.centered ? a.p.x[start] : 0; },
+      [&](int i) { pivots[i] = pivots[i - 1]; });
+  walk.template for_each<4>([&](I at) { return load_pack<N>(a.p.x + at); },
+                            [&](const Pack<T, N>& x, I) {
+                              PO_EACH_VALUE(i) {
+                                const double d = x.at[i] - pivots[i];
+                                firsts[i] += d, seconds[i] += d * d;
+                              }
+                            });
+}
+
+// A thread has few terms, so it adds them in T.
+template <class T, int N, class I>
+PO_DEVICE void sum_gradients(const SumNormStrips<T, N, I>& a, const StripWalk<N, I>& walk,
+                             double (&firsts)[N], double (&seconds)[N]) {
+  I sets[N];
+  NormFactors<T, N> f = factors_at<N>(a.p, a.strips, I(walk.first), sets);
+  T plain[N] = {}, weighted[N] = {};
+  walk.template for_each<1>(
+      [&](I at) { return inputs_at<N, true>(a.p, at); },
+      [&](const NormInputs<T, N>& in, I) {
+        if (a.rows_are_samples) {
+          const SetScale<T> scale = scale_of(a.p, sets[0]);
+          PO_EACH_VALUE(i) f.scale[i] = scale;
+          sets[0] += a.p.view.groups * (kThreads >> a.strips.lane_bits);
+        }
+        Pack<T, N> normalized;
+        const Pack<T, N> dz = through_activation<true>(a.p, f, in, normalized);
+        PO_EACH_VALUE(i) plain[i] += dz.at[i], weighted[i] += dz.at[i] * normalized.at[i];
+      });
+  PO_EACH_VALUE(i) firsts[i] = plain[i], seconds[i] = weighted[i];
 }
 
 // Without the second bound, the compiler spills a few registers to fit more blocks.
-template <class T>
+template <class T, int N, class I>
 __global__ void __launch_bounds__(kThreads, 2)
-    sum_for_norm(const __grid_constant__ SumForNorm<T> a) {
-  __shared__ double firsts[kThreads], seconds[kThreads];
-  const NormSums& s = a.sums;
-  const norm::Problem<T>& p = a.index.p;
-  const int t = threadIdx.x, lane = t % s.lanes, row = t / (s.lanes * s.pairs);
-  const int block_rows = kThreads / (s.lanes * s.pairs);
-  const i64 columns = (s.count + s.pairs - 1) / s.pairs;
-  for (i64 task = blockIdx.x; task < columns * s.row_parts * s.length_parts; task += gridDim.x) {
-    const i64 part = task / columns, pair = task % columns * s.pairs + t / s.lanes % s.pairs;
-    double first = 0, second = 0;
-    if (pair < s.count) {
-      const i64 origin = first_of_pair(s, pair);
-      const double pivot = s.what == NormSum::kMoments ? pivot_of(p, s, pair) : 0;
-      for (i64 r = row + part / s.length_parts * block_rows; r < s.rows;
-           r += block_rows * s.row_parts) {
-        for (i64 j = lane + part % s.length_parts * s.lanes; j < s.length;
-             j += s.lanes * s.length_parts) {
-          const i64 at = origin + r * s.across * s.length + j;
-          if (s.what == NormSum::kMoments) {
-            const double d = p.x[at] - pivot;
-            first += d, second += d * d;
-          } else {
-            const NormElement<T> e(a.index, at);
-            const T term = s.what == NormSum::kStatistics ? e.dz * e.weight : e.dz;
-            first += term, second += term * e.normalized;
-          }
-        }
-      }
+    sum_norm_strips(const __grid_constant__ SumNormStrips<T, N, I> a) {
+  __shared__ Pack<double, 2> shared[N][kThreads];
+  const NormStrips<I>& s = a.strips;
+  const int t = threadIdx.x, lanes = 1 << s.lane_bits;
+  const StripWalk<N, I> walk(s, blockIdx.x);
+  double firsts[N] = {}, seconds[N] = {};
+  if (walk.first < walk.end) {
+    a.p.dy ? sum_gradients(a, walk, firsts, seconds) : sum_moments(a, walk, firsts, seconds);
+  }
+  const bool by_columns = a.cell_bits < 0;
+  const int cell_lanes = by_columns ? 1 : 1 << a.cell_bits, sums = by_columns ? N : 1;
+  if (by_columns) {
+    PO_EACH_VALUE(i) shared[i][t] = {firsts[i], seconds[i]};
+  } else {
+    PO_EACH_VALUE(i) if (i > 0) firsts[0] += firsts[i], seconds[0] += seconds[i];
+    shared[0][t] = {sum_within_warp(firsts[0], cell_lanes),
+                    sum_within_warp(seconds[0], cell_lanes)};
+  }
+  __syncthreads();
+  if (walk.strip >= s.strips || (t & (cell_lanes - 1))) return;
+  const I cell = by_columns ? walk.strip * N : walk.strip >> a.cell_bits;
+#pragma unroll 1
+  for (int i = walk.turn; i < sums; i += kThreads >> s.lane_bits) {
+    Pack<double, 2> sum{};
+#pragma unroll 1
+    for (int other = t & (lanes - 1); other < kThreads; other += lanes) {
+      sum.at[0] += shared[i][other].at[0], sum.at[1] += shared[i][other].at[1];
     }
-    firsts[t] = first, seconds[t] = second;
-    for (int apart = kThreads / 2; apart > 0; apart /= 2) {
-      if (apart >= s.lanes && apart < s.lanes * s.pairs) continue;
-      __syncthreads();
-      if (!(t & apart)) firsts[t] += firsts[t + apart], seconds[t] += seconds[t + apart];
-    }
-    if (lane == 0 && row == 0 && pair < s.count) {
-      double* const result = s.partial + 2 * (part * s.count + pair);
-      result[0] = firsts[t], result[1] = seconds[t];
-    }
-    __syncthreads();
+    store_pack(a.partial + 2 * (walk.part * a.cells + cell + i), sum);
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     finish_norm_sums(const __grid_constant__ FinishNormSums<T> a) {
-  const NormSums& s = a.sums;
-  for_each_index(s.count, [&](i64 pair) {
-    double first = 0, second = 0;
-    for (i64 part = 0; part < s.row_parts * s.length_parts; ++part) {
-      first += s.partial[2 * (part * s.count + pair)];
-      second += s.partial[2 * (part * s.count + pair) + 1];
-    }
-    const double size = greater<i64>(s.rows * s.length, 1);
-    if (s.what == NormSum::kMoments) {
-      a.p.set_statistics(pair, pivot_of(a.p, s, pair), first / size, second / size);
-      return;
-    }
-    if (s.what == NormSum::kParameters) {
-      a.p.dbias[pair] = T(first), a.p.dweight[pair] = T(second);
-      first *= a.p.weight[pair], second *= a.p.weight[pair];
-    }
-    if (a.means) {
-      a.means[2 * pair] = a.p.centered ? T(first / size) : 0;
-      a.means[2 * pair + 1] = T(second / size);
-    }
-  });
+  __shared__ double scratch[kThreads / kWarp];
+  const norm::Problem<T>& p = a.p;
+  const bool of_channels = blockIdx.y == 1, is_weighted = p.dy && !of_channels;
+  const NormTotals& s = a.totals[blockIdx.y];
+  const i64 first_total = i64(blockIdx.x) * (kThreads >> s.team_bits);
+  if (first_total >= s.count) return;
+  const int team = 1 << s.team_bits, member = threadIdx.x & (team - 1);
+  const i64 total = first_total + (threadIdx.x >> s.team_bits);
+  i64 block = total;
+  const i64 across = peel(block, s.across);
+  const i64 channel = block / a.samples * p.view.channels + across * a.group_channels;
+  double first = 0, second = 0;
+  for (i64 term = member; total < s.count && term < s.terms; term += team) {
+    i64 part = term;
+    const i64 along = peel(part, s.length), row = block * s.rows.value + peel(part, s.rows);
+    const i64 cell = (row * s.across.value + across) * s.length.value + along;
+    const Pack<double, 2> sums = load_pack<2>(a.partial + 2 * (part * a.cells + cell));
+    const double weight = is_weighted ? p.weight[channel + along / a.channel_cells] : 1;
+    first += weight * sums.at[0], second += weight * sums.at[1];
+  }
+  first = team_sum(first, team, scratch), second = team_sum(second, team, scratch);
+  if (member > 0 || total >= s.count) return;
+  if (of_channels) {
+    p.dbias[total] = T(first), p.dweight[total] = T(second);
+  } else if (p.dy) {
+    a.means[2 * total] = p.centered ? T(first * a.share) : 0;
+    a.means[2 * total + 1] = T(second * a.share);
+  } else {
+    const i64 start = block * p.view.outer * p.view.channels + across * a.group_channels;
+    const T pivot = p.centered && s.terms > 0 ? p.x[start * p.view.inner] : 0;
+    p.set_statistics(total, pivot, first * a.share, second * a.share);
+  }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) apply_norm(const __grid_constant__ ApplyNorm<T> a) {
-  const norm::Problem<T>& p = a.index.p;
-  for_each_index(p.view.elements(), [&](i64 at) {
-    const NormElement<T> e(a.index, at);
-    if (p.y) {
-      p.y[at] = activated(p.activation, e.z);
-      return;
+template <bool kBackward, class T, int N, class I>
+PO_DEVICE void apply_strip(const ApplyNormStrips<T, N, I>& a, const StripWalk<N, I>& walk,
+                           const NormFactors<T, N>& f, const NormMeans<T, N>& means) {
+  walk.template for_each<kBackward || N == 1 ? 1 : 2>(
+      [&](I at) { return inputs_at<N, kBackward>(a.p, at); },
+      [&](const NormInputs<T, N>& in, I at) { apply_at<kBackward>(a.p, f, means, in, at); });
+}
+
+template <class T, int N, class I>
+__global__ void __launch_bounds__(kThreads, 2)
+    apply_norm_strips(const __grid_constant__ ApplyNormStrips<T, N, I> a) {
+  const StripWalk<N, I> walk(a.strips, blockIdx.x);
+  if (walk.first >= walk.end) return;
+  I sets[N];
+  const NormFactors<T, N> f = factors_at<N>(a.p, a.strips, I(walk.first), sets);
+  NormMeans<T, N> means{};
+  if (a.p.y) return apply_strip<false>(a, walk, f, means);
+  if (a.means) {
+    PO_EACH_VALUE(i) {
+      const Pack<T, 2> pair = load_pack<2>(a.means + 2 * sets[i]);
+      means.plain[i] = pair.at[0], means.weighted[i] = pair.at[1];
     }
-    const T through_statistics =
-        p.own ? a.means[2 * e.set] + e.normalized * a.means[2 * e.set + 1] : 0;
-    p.dx[at] = (e.dz * e.weight - through_statistics) * e.inverse;
-    if (p.dresidual) p.dresidual[at] = e.dz;
-  });
+  }
+  apply_strip<true>(a, walk, f, means);
+}
+
+// A member's share of a row. The second pass over it finds it in the cache.
+template <class T, int N, class I>
+struct RowWalk {
+  PO_DEVICE explicit RowWalk(const NormRows<T, N, I>& a) : p(a.p), team(1 << a.team_bits) {
+    set = I(blockIdx.x) * (kThreads >> a.team_bits) + (threadIdx.x >> a.team_bits);
+    first = (threadIdx.x & (team - 1)) * N;
+    // A team past the last set has nothing to do but join in the sums.
+    end = set < a.sets ? a.length : 0, set = lesser(set, a.sets - 1);
+    I sample = set;
+    const I group = peel(sample, a.groups);
+    start = set * a.length, channel = sample / a.samples * p.view.channels + group * a.length;
+  }
+
+  // Calls body(factors, inputs, offset).
+  template <bool kBackward, class Body>
+  PO_DEVICE void for_each(const SetScale<T>& scale, const Body& body) const {
+    NormFactors<T, N> f;
+    PO_EACH_VALUE(i) f.scale[i] = scale;
+#pragma unroll 1
+    for (int j = first; j < end; j += team * N) {
+      f.weight = load_pack<N>(p.weight + channel + j), f.bias = load_pack<N>(p.bias + channel + j);
+      body(f, inputs_at<N, kBackward>(p, start + j), start + j);
+    }
+  }
+
+  template <bool kBackward>
+  PO_DEVICE void apply(const SetScale<T>& scale, T plain = 0, T weighted = 0) const {
+    NormMeans<T, N> means;
+    PO_EACH_VALUE(i) means.plain[i] = plain, means.weighted[i] = weighted;
+    for_each<kBackward>(scale, [&](const auto& f, const auto& in, I at) {
+      apply_at<kBackward>(p, f, means, in, at);
+    });
+  }
+
+  const norm::Problem<T>& p;
+  I set, start, channel;
+  int team, first, end;
+};
+
+template <class T, int N, class I>
+PO_DEVICE SetScale<T> measure_row(const NormRows<T, N, I>& a, const RowWalk<T, N, I>& row,
+                                  double* scratch) {
+  const T* const x = a.p.x + row.start;
+  const T pivot = a.p.centered ? x[0] : 0;
+  double first = 0, second = 0;
+#pragma unroll 1
+  for (int j = row.first; j < row.end; j += row.team * N) {
+    const Pack<T, N> values = load_pack<N>(x + j);
+    PO_EACH_VALUE(i) {
+      const double d = double(values.at[i]) - pivot;
+      first += d, second += d * d;
+    }
+  }
+  first = team_sum(first, row.team, scratch), second = team_sum(second, row.team, scratch);
+  // Every member needs the statistics, so each works them out in its own registers.
+  T mean, variance, remainder;
+  norm::Problem<T> own = a.p;
+  own.mean = &mean, own.variance = &variance, own.remainder = &remainder;
+  own.set_statistics(0, pivot, first * a.share, second * a.share);
+  if (row.first == 0 && row.end > 0) {
+    a.p.mean[row.set] = mean, a.p.variance[row.set] = variance, a.p.remainder[row.set] = remainder;
+  }
+  return scale_of(own, 0);
+}
+
+template <class T, int N, class I>
+__global__ void __launch_bounds__(kThreads, 2)
+    norm_rows(const __grid_constant__ NormRows<T, N, I> a) {
+  __shared__ double scratch[kThreads / kWarp];
+  const norm::Problem<T>& p = a.p;
+  const RowWalk<T, N, I> row(a);
+  const SetScale<T> scale = p.measures ? measure_row(a, row, scratch) : scale_of(p, row.set);
+  if (p.y) row.template apply<false>(scale);
+  if (!p.dx) return;
+  double first = 0, second = 0;
+  if (p.own) {
+    row.template for_each<true>(scale, [&](const auto& f, const auto& in, I) {
+      Pack<T, N> normalized;
+      const Pack<T, N> dz = through_activation<true>(p, f, in, normalized);
+      T plain = 0, weighted = 0;
+      PO_EACH_VALUE(i) {
+        const T term = dz.at[i] * f.weight.at[i];
+        plain += term, weighted += term * normalized.at[i];
+      }
+      first += plain, second += weighted;
+    });
+    first = team_sum(first, row.team, scratch), second = team_sum(second, row.team, scratch);
+  }
+  row.template apply<true>(scale, p.centered ? T(first * a.share) : 0, T(second * a.share));
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    running_average(const __grid_constant__ RunningAverage<T> a) {
-  for_each_index(
-      a.size, [&](i64 c) { a.result[c] = T(a.old_share * a.old[c] + a.batch_share * a.batch[c]); });
-}
-
-}  // namespace po::cuda
-
-#else
-namespace po::cuda {
-namespace {
-
-int power_of_two_for(i64 size, int most) {
-  int power = 1;
-  while (power < size && power < most) power *= 2;
-  return power;
-}
-
-template <class T>
-void sum(Session& session, const NormIndex<T>& index, NormSum what, T* means = nullptr) {
-  // Fewer would not pay for the block's own reduction.
-  constexpr i64 kLeastTermsPerThread = 16;
-  const norm::View& v = index.p.view;
-  NormSums s{};
-  s.what = what;
-  if (what == NormSum::kParameters) {
-    s.count = v.stacks * v.channels, s.across = v.channels;
-    s.rows = v.samples * v.outer, s.length = v.inner;
-  } else {
-    s.count = v.sets(), s.across = v.groups;
-    s.rows = v.outer, s.length = index.group_channels.value * v.inner;
-  }
-  if (s.count == 0) return;
-  s.lanes = power_of_two_for(s.length, s.length < kLeastTermsPerThread * kWarp ? kWarp : kThreads);
-  // Neighbouring pairs fill up a warp, and then take the threads that the rows cannot use.
-  const int rest = kThreads / s.lanes, least_pairs = power_of_two_for(s.across, kWarp / s.lanes);
-  s.pairs = std::max(least_pairs, rest / power_of_two_for(s.rows, rest));
-  const i64 columns = ceil_div(s.count, s.pairs), block_rows = rest / s.pairs;
-  const i64 row_steps = ceil_div(s.rows, block_rows), length_steps = ceil_div(s.length, s.lanes);
-  const i64 parts = std::clamp<i64>(row_steps * length_steps / kLeastTermsPerThread, 1,
-                                    ceil_div(kEnoughBlocks, columns));
-  s.row_parts = std::clamp<i64>(row_steps, 1, parts), s.length_parts = parts / s.row_parts;
-  s.partial = session.workspace<double>(2 * parts * s.count);
-  launch(session, columns * s.row_parts * s.length_parts, SumForNorm<T>{index, s});
-  launch(session, blocks_for(s.count), FinishNormSums<T>{index.p, s, means});
-}
-
-template <norm::Pass kPass>
-void launch_norm(Session& session, const po_call& call) {
-  with_float_type(call.inputs[0], [&](auto zero) {
-    using T = decltype(zero);
-    const norm::Problem<T> p = norm::problem_of<T>(kPass, call, session);
-    const norm::View& v = p.view;
-    const NormIndex<T> index{p,
-                             divisor<i64>(v.inner),
-                             divisor<i64>(v.channels),
-                             divisor<i64>(v.outer),
-                             divisor<i64>(v.samples),
-                             divisor<i64>(v.groups ? v.group_channels() : 0)};
-    if (p.measures) sum(session, index, NormSum::kMoments);
-    const bool is_empty = v.elements() == 0,
-               sets_are_channels = v.samples == 1 && v.groups == v.channels;
-    T* const means = p.dx && p.own && !is_empty ? session.workspace<T>(2 * v.sets()) : nullptr;
-    if (kPass == norm::Pass::kGradient)
-      sum(session, index, NormSum::kParameters, sets_are_channels ? means : nullptr);
-    if (means && !sets_are_channels) sum(session, index, NormSum::kStatistics, means);
-    if (is_empty || !(p.y || p.dx)) return;
-    launch(session, blocks_for(v.elements()), ApplyNorm<T>{index, means});
-  });
-}
-
-void launch_running_averages(Session& session, const po_call& call) {
-  const norm::RunningWeights weights = norm::running_weights(call);
-  const i64 size = Shape(call.outputs[0]).elements();
-  with_float_type(call.inputs[0], [&](auto zero) {
-    using T = decltype(zero);
-    for (int k : {0, 1}) {
-      launch(session, blocks_for(size),
-             RunningAverage<T>{session.input<T>(k), session.input<T>(2 + k), session.output<T>(k),
-                               size, weights.old, k ? weights.variance : weights.mean});
+    running_averages(const __grid_constant__ RunningAverages<T> a) {
+  for_each_index(a.size, [&](i64 c) {
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      a.result[k][c] = T(a.old_share * a.old[k][c] + a.batch_share[k] * a.batch[k][c]);
     }
   });
 }
 
-const Launcher launchers[] = {{"moments", launch_norm<norm::Pass::kMoments>},
-                              {"normalize", launch_norm<norm::Pass::kApply>},
-                              {"measure_and_normalize", launch_norm<norm::Pass::kBoth>},
-                              {"normalize_grad", launch_norm<norm::Pass::kGradient>},
-                              {"running_averages", launch_running_averages}};
-
-}  // namespace
 }  // namespace po::cuda
-#endif

@@ -127,7 +127,12 @@ def other_graphs(dtype):
             *fused(fused_norm.FusedNormalizeGrad)(*norm.inputs, x),
         ]
 
+    def in_packs_and_rows(x):
+        ys = [po.batch_norm(x), po.layer_norm(x), po.layer_norm(x[..., 1:])]
+        return [pytensor.grad((y**3).sum(), x) for y in ys]
+
     yield graph_of(build, *FAMILIES[0].values(dtype))
+    yield graph_of(in_packs_and_rows, values_for((3, 2, 520), 0, dtype)[0])
 
 
 def values_for(shape, parameter, dtype, count=2, offset=0):

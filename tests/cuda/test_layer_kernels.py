@@ -1,0 +1,75 @@
+"""The ways in which the CUDA kernels of the layers divide their work. tests/ops has the rest."""
+
+from functools import partial
+
+import numpy as np
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph.replace import vectorize_graph
+
+import pytensor_ops as po
+from pytensor_ops.ops import fused_norm
+from tests.ops import test_norm
+from tests.support.backends import CUDA, Backend, assert_close, symbols
+
+pytestmark = pytest.mark.cuda
+IN_BOTH_ORDERS = Backend("cuda", ({}, {"reverse": True}))
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, "float32")
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "options"),
+    [
+        ("batch", (37, 3, 24), {}),  # Two strips to a cell, and rows that the threads share.
+        ("batch", (300, 12, 9), {}),  # Packs that straddle channels, in several parts.
+        ("batch", (1100, 8), {}),
+        ("batch", (3, 2, 4500), {}),  # Folded, with a short last row.
+        ("group", (3, 6, 132), {"groups": 2}),
+        ("group", (3, 40, 12), {"groups": 2, "channels_last": True}),  # Packs straddle sets.
+        ("group", (70, 24), {"groups": 3}),  # Several sets in a row.
+        ("group", (3, 2056), {"groups": 2}),  # A team of several warps.
+    ],
+)
+def test_norms_in_packs_beside_a_large_mean(kind, shape, options):
+    channels = shape[-1 if "channels_last" in options else 1]
+    values = test_norm.values_for(shape, channels, "float32", offset=1e4)
+    ours, theirs = (partial(function, **options) for function in test_norm.IMAGE_NORMS[kind])
+    IN_BOTH_ORDERS.check(ours, theirs, *values, least_scale=1)
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "layer_norm"])
+def test_stacked_norms_with_a_residual_and_an_activation(name):
+    x, residual, dy = (normal(2, 19, 8, seed=seed) for seed in range(3))
+    values = x, normal(2, 8, seed=3), normal(2, 8, seed=4), residual, dy
+
+    def build(x, weight, bias, residual, dy):
+        single = [pt.tensor(dtype="float32", shape=(None,) * rank) for rank in (2, 1, 1)]
+        stacks = dict(zip(single, (x, weight, bias), strict=True))
+        norm = vectorize_graph(getattr(po, name)(*single), stacks).owner
+        fused = partial(norm.op.relative, activation="leaky_relu", parameter=0.25)
+        y, *statistics = fused(fused_norm.MeasureAndNormalize)(*norm.inputs[:3], residual)
+        backward = fused(fused_norm.FusedNormalizeGrad)
+        return [y, *backward(*norm.inputs[:3], *statistics, dy, residual)]
+
+    [results] = CUDA.once().run(build, *values)
+    for k in range(2):
+        z, pullback = getattr(test_norm, name)(*(value[k] for value in values[:3]))
+        slope = np.where(z + residual[k] > 0, 1, 0.25)
+        dx, dweight, dbias = pullback(dz := dy[k] * slope)
+        expected = (z + residual[k]) * slope, dweight, dbias, dx, dz
+        for result, value in zip(results, expected, strict=True):
+            assert_close(result[k], value, 2e-5)
+
+
+@pytest.mark.parametrize("layer", [po.batch_norm, po.layer_norm])
+def test_a_misaligned_array_gives_the_same_bits(layer):
+    x, start = normal(6, 3, 8, 8), pt.lscalar()
+    [flat] = symbols([x.ravel()])
+    view = flat[start : start + x.size].reshape(x.shape)
+    y = layer(view)
+    function = Backend("cuda-mode").function([flat, start], [y, pt.grad((y**3).sum(), view)])
+    aligned, shifted = (function(np.append(x.flat[:k], x), k) for k in (0, 1))
+    assert [v.tobytes() for v in aligned] == [v.tobytes() for v in shifted]
