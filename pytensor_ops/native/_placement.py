@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from pytensor_ops.native._arena import Layout
 from pytensor_ops.native._recording import Buffer, Entry, View
 from pytensor_ops.program._arrays import is_dense, memory_order
+from pytensor_ops.program._layout import Layout
 
 # A place is a base and an offset. These bases come first, then the inputs, then the new arrays.
 ADDRESSES, ARENA, FIRST_INPUT = 0, 1, 2
