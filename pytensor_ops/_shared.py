@@ -1,5 +1,7 @@
 """Shared variables whose value can stay on the GPU between calls."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,18 @@ class Storage(list[Any]):
         self._on_device: Any = None
         self._copy_of: Any = None
         self._is_stale = False
+        # Gives the array by which CUDA graphs know the variable, for as long as any does.
+        self.home: Callable[[], Any] = lambda: None
+
+    def set_home(self, array: Any) -> None:
+        self.home = weakref.ref(array)
+
+    def claim(self, array: Any, writes: bool) -> bool:
+        """Whether this array holds the value. If so, `writes` says that it is about to change."""
+        if self._on_device is not array or list.__getitem__(self, 0) is not self._copy_of:
+            return False
+        self._is_stale |= writes
+        return True
 
     def on_device(self) -> Any:
         if super().__getitem__(0) is not self._copy_of:

@@ -69,6 +69,11 @@ CUfunc_st* load(const DeviceKernel& kernel) {
   return function;
 }
 
+// A copy happens at once, so on a stream that is capturing it would be out of order.
+void require_legacy_stream(const po_device& device) {
+  if (device.stream) fail(PO_RUNTIME_ERROR, "the host has to wait for this Op's kernel");
+}
+
 }  // namespace
 
 Overrides overrides;
@@ -112,12 +117,14 @@ void* Session::allocate(i64 bytes) {
 }
 
 void Session::upload(void* to, const void* from, i64 bytes) {
+  require_legacy_stream(device_);
   const int result =
       bytes ? driver().cuMemcpyHtoD_v2(reinterpret_cast<size_t>(to), from, bytes) : 0;
   if (result != 0) fail_in_driver(result, "copy an input to the GPU");
 }
 
 void Session::download(void* to, const void* from, i64 bytes) {
+  require_legacy_stream(device_);
   const int result = driver().cuMemcpyDtoH_v2(to, reinterpret_cast<size_t>(from), bytes);
   if (result != 0) fail_in_driver(result, "finish on the GPU");
 }

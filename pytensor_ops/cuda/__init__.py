@@ -5,6 +5,6 @@ Importing this loads nothing of CUDA; the first call that needs it does.
 
 from pytensor_ops.cuda import _service  # noqa: F401
 from pytensor_ops.cuda._discovery import devices
-from pytensor_ops.cuda._mode import mode
+from pytensor_ops.cuda._mode import mode, why_not_replayed
 
-__all__ = ["devices", "mode"]
+__all__ = ["devices", "mode", "why_not_replayed"]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytensor_ops._shared import Storage
 from pytensor_ops.cuda import _device, _discovery, _driver
 from pytensor_ops.cuda._generated import Map, mapping
 from pytensor_ops.program._arrays import Array, Shape, dense, dense_layout, is_dense, view
@@ -40,9 +41,18 @@ class DeviceArray(Array):
 
     @classmethod
     def from_host(cls, value: np.ndarray, kept: bool = False) -> Any:
+        if _device.entered.capture:  # To a graph it is a constant, which is sent only once.
+            with _device.outside_capture():
+                array = cls.from_host(value, kept=True)
+            return array.note_use()
         array = send(value)
         array.memory = Kept(array.memory) if kept else array.memory
         return array
+
+    def note_use(self) -> Any:
+        if capture := _device.entered.capture:
+            capture.held.append(self)
+        return self
 
     def viewed(self, pointer: int, shape: Shape, strides: Shape) -> Any:
         return DeviceArray(self.gpu, self.memory, pointer, self.dtype, shape, strides)
@@ -70,6 +80,10 @@ class DeviceArray(Array):
         """Wait for the array, and download it."""
         result = np.empty(self.shape, self.dtype)
         if result.size:
+            if _device.entered.capture:
+                raise _device.NotCapturable(
+                    "an array or a value from the GPU is used as a size, an index or a condition"
+                )
             _discovery.pycuda_driver()  # Which refuses a forked child.
             with self.gpu:
                 source = dense(self)
@@ -100,6 +114,14 @@ def upload(value: np.ndarray) -> DeviceArray:
     if value.size:
         copy = _driver.library().cuMemcpyHtoD_v2
         _driver.check(copy(array.pointer, source.ctypes.data, source.nbytes), "upload")
+    return array
+
+
+def stored(cell: Storage, gpu: _device.Gpu) -> DeviceArray:
+    """A `po.shared` variable's value, which is uploaded unless it is on this GPU."""
+    array = cell.on_device()
+    if array is None or array.gpu is not gpu:
+        cell.keep(array := upload(cell.peek()), newer=False)
     return array
 
 

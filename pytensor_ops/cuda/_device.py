@@ -1,21 +1,43 @@
 """A GPU's context and its memory, through PyCUDA."""
 
 import atexit
+import ctypes
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from pytensor_ops._native.call import CurrentDevice
+from pytensor_ops.cuda import _driver
 from pytensor_ops.cuda._discovery import check_usable, pycuda_driver, started_here
 
 
 class _Entered(threading.local):
     def __init__(self) -> None:
         self.stack: list[Gpu] = []
+        self.capture: Any = None  # The Capture that takes this thread's launches and arrays.
 
 
 entered = _Entered()
+# Each can `release` its graphs, and the memory that they hold.
+graph_owners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class NotCapturable(Exception):
+    """A step has done what a CUDA graph cannot repeat."""
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """For work that must happen now, and not when a graph is launched."""
+    capture, entered.capture = entered.capture, None
+    try:
+        yield
+    finally:
+        entered.capture = capture
 
 
 def current() -> "Gpu":
@@ -38,13 +60,25 @@ class Gpu:
         self.driver = driver = pycuda_driver()
         device = driver.Device(index)
         self.multiprocessors = int(device.multiprocessor_count)
-        self.native = CurrentDevice(index, self.multiprocessors)
+        self._native, self.is_capturing = CurrentDevice(index, self.multiprocessors), False
         self.context = device.retain_primary_context()
         with self:
             self.pool = driver.DeviceMemoryPool()
         self.pooled = int(os.environ.get("PYTENSOR_OPS_POOL_MB") or 1) > 0
-        self._lent: dict[weakref.ref[Block], Any] = {}
-        self._dropped: list[weakref.ref[Block]] = []
+        self._lent: dict[weakref.ref[Any], Any] = {}
+        self._dropped: list[weakref.ref[Any]] = []
+
+    @property
+    def native(self) -> CurrentDevice:
+        """With the stream that this thread's work goes to."""
+        return capture.native if (capture := entered.capture) else self._native
+
+    @cached_property
+    def capturing_stream(self) -> ctypes.c_void_p:
+        """The legacy stream cannot capture, nor be used while a blocking stream does."""
+        stream, flags = ctypes.c_void_p(), _driver.CONSTANTS["CU_STREAM_NON_BLOCKING"]
+        _driver.check(_driver.library().cuStreamCreate(ctypes.byref(stream), flags), "add a stream")
+        return stream
 
     # A context left current would abort the process at exit, so it is pushed for each use.
     def __enter__(self) -> "Gpu":
@@ -67,6 +101,8 @@ class Gpu:
 
     def block(self, size: int) -> Block:
         """PyCUDA's pool aborts if memory comes back with no context current, so that waits."""
+        if capture := entered.capture:
+            return capture.allocate(size)
         block = Block()
         # In no local variable, which a Ctrl-C's traceback would keep until the context is gone.
         self._lent[key := weakref.ref(block, self._dropped.append)] = None
@@ -74,15 +110,30 @@ class Gpu:
         block.pointer = int(self._lent[key])
         return block
 
+    def when_dropped(self, owner: Any, free: Callable[[], Any]) -> None:
+        """Calls `free` some time after `owner` is gone, while the context is current."""
+        self._lent[weakref.ref(owner, self._dropped.append)] = free
+
     def collect(self) -> None:
-        while self._dropped:
-            try:
-                del self._lent[self._dropped.pop()]
-            except IndexError:  # Another thread took the last.
-                return
+        if not self._dropped:
+            return
+        with _driver.not_capturing:
+            while self._dropped and not self.is_capturing:
+                if callable(self._lent[key := self._dropped.pop()]):
+                    self._lent[key]()
+                del self._lent[key]
 
     def allocate(self, size: int) -> Any:
         """Uninitialised memory, which must also be freed while the context is current."""
+        if capture := entered.capture:
+            return capture.allocate(size)
+        try:
+            return self._allocate(size)
+        except MemoryError:
+            release_graphs()  # They only save time.
+        return self._allocate(size)
+
+    def _allocate(self, size: int) -> Any:
         self.collect()
         try:
             return self.pool.allocate(size) if self.pooled else self.driver.mem_alloc(size)
@@ -126,11 +177,17 @@ def _close() -> None:
         device.context.detach()
 
 
+def release_graphs() -> None:
+    for owner in list(graph_owners):
+        owner.release()
+
+
 def release_memory() -> int:
-    """Give the pools' idle blocks back to the driver, and return their size."""
+    """Give the pools' idle blocks and the graphs' arenas back, and return their size."""
+    release_graphs()
     released = 0
     for device in list(_gpus.values()) if started_here() else []:
-        with device:
+        with device, _driver.not_capturing:
             before = device.pool.managed_bytes
             device.collect()
             device.pool.free_held()

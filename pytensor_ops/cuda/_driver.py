@@ -1,6 +1,7 @@
 """The driver calls that PyCUDA lacks, or makes too slowly for each Op of a graph."""
 
 import ctypes
+import threading
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from functools import cache
 from typing import Any
@@ -9,16 +10,40 @@ _Handles = POINTER(c_void_p)
 # Each returns a status. tests/cuda/test_declarations.py checks them against cuda.h.
 PARAMETERS: dict[str, list[Any]] = {
     "cuCtxSynchronize": [],
+    "cuEventCreate": [_Handles, c_uint],
+    "cuEventDestroy_v2": [c_void_p],
+    "cuEventRecord": [c_void_p, c_void_p],
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
+    "cuGraphDestroy": [c_void_p],
+    "cuGraphExecDestroy": [c_void_p],
+    "cuGraphInstantiateWithFlags": [_Handles, c_void_p, c_ulonglong],
+    "cuGraphLaunch": [c_void_p, c_void_p],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, _Handles, _Handles],
+    "cuMemFreeHost": [c_void_p],
+    "cuMemHostAlloc": [_Handles, c_size_t, c_uint],
+    "cuMemcpyDtoHAsync_v2": [c_void_p, c_ulonglong, c_size_t, c_void_p],
     "cuMemcpyDtoH_v2": [c_void_p, c_ulonglong, c_size_t],
+    "cuMemcpyHtoDAsync_v2": [c_ulonglong, c_void_p, c_size_t, c_void_p],
     "cuMemcpyHtoD_v2": [c_ulonglong, c_void_p, c_size_t],
     "cuModuleGetFunction": [_Handles, c_void_p, c_char_p],
     "cuModuleLoadData": [_Handles, c_void_p],
     "cuPointerGetAttribute": [c_void_p, c_int, c_ulonglong],
+    "cuStreamBeginCapture_v2": [c_void_p, c_int],
+    "cuStreamCreate": [_Handles, c_uint],
+    "cuStreamEndCapture": [c_void_p, _Handles],
     "cuStreamSynchronize": [c_void_p],
+    "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
 }
-CONSTANTS = {"CUDA_ERROR_OUT_OF_MEMORY": 2, "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": 9}
+CONSTANTS = {
+    "CUDA_ERROR_OUT_OF_MEMORY": 2,
+    "CU_EVENT_DISABLE_TIMING": 2,
+    "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": 9,
+    "CU_STREAM_CAPTURE_MODE_RELAXED": 2,
+    "CU_STREAM_NON_BLOCKING": 1,
+}
+LEGACY_STREAM = 1
+# Held during a capture. Waiting for a whole context, as freeing memory does too, would spoil one.
+not_capturing = threading.RLock()
 
 
 def declare(library: Any, parameters: dict[str, list[Any]]) -> Any:
@@ -54,5 +79,7 @@ def device_of(pointer: int) -> int | None:
 
 def wait(stream: int | None = None) -> None:
     """For a stream, or for everything in the context."""
-    status = library().cuStreamSynchronize(stream) if stream else library().cuCtxSynchronize()
-    check(status, "wait for the GPU")
+    if stream:
+        return check(library().cuStreamSynchronize(stream), "wait for the GPU")
+    with not_capturing:
+        check(library().cuCtxSynchronize(), "wait for the GPU")

@@ -23,6 +23,7 @@ class CudaLinker(ProgramLinker):
     cublas: Choice = "auto"
     device = 0
     precision = "full"
+    replay = True
 
     def make_call(self, cells: list[list[Any]], storage_map: Any) -> Any:
         from pytensor_ops.cuda._call import Call  # Only now, to keep importing the package quick.
@@ -45,6 +46,7 @@ def mode(
     cublas: Choice = "auto",
     device: int = 0,
     precision: Literal["full", "tf32"] = "full",
+    replay: bool = True,
 ) -> modes.Mode:
     """Make a mode that runs a whole function on the GPU. ``mode="CUDA"`` names the default one.
 
@@ -64,6 +66,9 @@ def mode(
     precision : {"full", "tf32"}
         "tf32" lets cuDNN and cuBLAS use tensor cores for float32. They then keep only 10 bits of
         each factor, so expect a relative error of about 1e-3.
+    replay : bool
+        Whether a call is captured as a CUDA graph, which later calls with the same shapes launch.
+        See `why_not_replayed`.
 
     Returns
     -------
@@ -84,7 +89,7 @@ def mode(
             raise args.error(ValueError, name, "be 'auto', True or False", choice)
     if not isinstance(precision, str) or precision not in ("full", "tf32"):
         raise args.error(ValueError, "precision", "be 'full' or 'tf32'", precision)
-    linker.precision = precision
+    linker.precision, linker.replay = precision, args.flag("replay", replay)
     linker.strict = args.flag("strict", strict)
     linker.device_outputs = args.flag("device_outputs", device_outputs)
     linker.cudnn, linker.cublas, linker.device = (
@@ -93,6 +98,35 @@ def mode(
         args.integer("device", device, least=0),
     )
     return linker.mode()
+
+
+def why_not_replayed(function: Any) -> str | None:
+    """Say why a function's last call ran step by step, and not as one CUDA graph.
+
+    Parameters
+    ----------
+    function : pytensor Function
+        One that was compiled in the "CUDA" mode.
+
+    Returns
+    -------
+    str or None
+        The reason, or None if the last call that succeeded launched a graph.
+
+    Examples
+    --------
+    >>> import pytensor, pytensor.tensor as pt, pytensor_ops as po
+    >>> x = pt.vector()
+    >>> total = pytensor.function([x], x.sum(), mode="CUDA")
+    >>> po.cuda.why_not_replayed(total)
+    'a graph is captured after the second call with the same shapes'
+    >>> [float(total([1, 2])) for _ in range(3)], po.cuda.why_not_replayed(total)
+    ([3.0, 3.0, 3.0], None)
+    """
+    if not hasattr(getattr(function, "vm", None), "replays"):
+        rule = 'be compiled in the "CUDA" mode'
+        raise Arguments("cuda.why_not_replayed").error(TypeError, "function", rule, function)
+    return function.vm.replays.reason
 
 
 modes.register_mode("CUDA", mode())

@@ -70,6 +70,10 @@ class Array:
     def viewed(self, pointer: int, shape: Shape, strides: Shape) -> Self:
         return type(self)(self.memory, pointer, self.dtype, shape, strides)
 
+    def note_use(self) -> Self:
+        """For an array that is kept between calls. A captured step must keep it alive too."""
+        return self
+
     def assign(self, source: Self) -> Self:
         """`self[...] = source`. The two must not overlap."""
         raise NotImplementedError

@@ -61,7 +61,7 @@ def draw_of(node: Apply) -> Draw:
     return _draw(kind.__name__)
 
 
-def copy_of(rng: np.random.Generator) -> np.random.Generator:
+def _copy_of(rng: np.random.Generator) -> np.random.Generator:
     bits: Any = rng.bit_generator
     if (kind := type(bits)) is not np.random.PCG64:
         return np.random.Generator(copy(bits))
@@ -71,6 +71,7 @@ def copy_of(rng: np.random.Generator) -> np.random.Generator:
     return np.random.Generator(twin)
 
 
-def next_key(rng: np.random.Generator) -> np.ndarray:
-    """For Philox. It advances the generator."""
-    return rng.integers(2**64, size=2, dtype="uint64")
+def advanced(rng: np.random.Generator) -> list[Any]:
+    """The generator's successor, and the key for Philox that it has given."""
+    rng = _copy_of(rng)
+    return [rng, rng.integers(2**64, size=2, dtype="uint64")]

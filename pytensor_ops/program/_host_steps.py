@@ -1,7 +1,7 @@
 """Steps that run on the host: shape arithmetic, Ops that have no kernel, and transfers."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from operator import is_
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
+from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp, ScalarType
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, subtensor
@@ -22,13 +23,15 @@ from pytensor_ops.program import _host_scalars
 from pytensor_ops.program._arrays import Array
 from pytensor_ops.program._graph import Graph, Node
 from pytensor_ops.program._steps import Device, Place, Step
+from pytensor_ops.program._tape import Traced, calculate, fixed
 
 # A constant with more elements is data, and what is computed from it belongs on the device.
 _MOST_ELEMENTS = 64
+_ON_HOST = Place.HOST, Place.SETTING
 _ARITHMETIC = (
     *(CAReduce, DeepCopyOp, DimShuffle, Elemwise, Reshape, ScalarOp, SpecifyShape, TypeCastingOp),
     *(basic.Join, basic.MakeVector, basic.ScalarFromTensor, basic.TensorFromScalar),
-    *(subtensor.IncSubtensor, *_compat.READERS.values()),
+    *(CheckAndRaise, subtensor.IncSubtensor, *_compat.READERS.values()),
 )
 
 
@@ -103,32 +106,39 @@ def is_arithmetic(graph: Graph, node: Node, places: dict[Variable, Place]) -> bo
     """Whether a node works on shapes, and on scalars that the host has anyway."""
     if isinstance(node.op, Shape | Shape_i):
         return True
-    if not all(isinstance(v, Constant) or places.get(v) is Place.HOST for v in node.inputs):
+    if not all(isinstance(v, Constant) or places.get(v) in _ON_HOST for v in node.inputs):
         return False
     if isinstance(node.op, basic.ARange):
         return _counts_steps(graph, node.outputs[0])
     return isinstance(node.op, _ARITHMETIC) and all(map(_is_small, node.outputs))
 
 
-def arithmetic(node: Any) -> Step:
-    op, hosts = node.op, [Place.HOST] * len(node.outputs)
-    if isinstance(op, Shape):
-        return Step(lambda x: _sizes(x.shape), as_they_are=[0], gives=hosts)
-    if isinstance(op, Shape_i):
-        return Step(lambda x: _sizes(x.shape[op.i]), as_they_are=[0], gives=hosts)
-    return Step(_remembering(performer(node)), from_host=range(len(node.inputs)), gives=hosts)
+def arithmetic(node: Any, places: dict[Variable, Place]) -> Step:
+    def step(run: Callable[..., Sequence[Any]], place: Place = Place.HOST) -> Step:
+        gives = [place] * len(node.outputs)
+        return Step(run, as_they_are=range(len(node.inputs)), gives=gives, follows_settings=True)
+
+    if isinstance(node.op, Shape):
+        return step(lambda x: _sizes(x.shape))
+    if isinstance(node.op, Shape_i):
+        return step(lambda x: _sizes(x.shape[node.op.i]))
+    run = _remembering(performer(node))
+    if any(places[v] is Place.SETTING for v in node.inputs):
+        return step(partial(calculate, run), Place.SETTING)
+    return step(run)
 
 
 def uploader(place: Place, device: Device) -> Callable[..., Sequence[Any]]:
-    if place is Place.HOST:
-        return _remembering(lambda x: [device.arrays.from_host(np.asarray(x), kept=True)])
-    return lambda x: [device.on_device(x)]
+    if place not in _ON_HOST:
+        return lambda x: [device.on_device(x)]
+    upload = _remembering(lambda x: [device.arrays.from_host(np.asarray(x), kept=True)])
+    return lambda x: [device.on_device(x) if isinstance(x, Traced) else upload(x)[0].note_use()]
 
 
 def downloader(variable: Variable, device: Device) -> Callable[..., Sequence[Any]]:
     def run(x: Any) -> list[Any]:
         if not isinstance(x, Array):
-            return [x]
+            return [fixed(x)]
         device.settle()
         return [x.get()[()] if isinstance(variable.type, ScalarType) else x.get()]
 

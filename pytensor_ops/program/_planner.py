@@ -55,11 +55,13 @@ class _Slots:
         return self._numbers[variable, place]
 
     def add_step(self, node: Node, step: Step) -> None:
-        wanted = [
-            Place.HOST if i in step.from_host else None if i in step.as_they_are else Place.DEVICE
-            for i in range(len(node.inputs))
-        ]
-        reads = list(map(self.find, node.inputs, wanted))
+        def wanted(i: int, variable: Variable) -> Place | None:
+            if i not in step.as_they_are:
+                return Place.HOST if i in step.from_host else Place.DEVICE
+            is_setting = self.places[variable] is Place.SETTING and not step.follows_settings
+            return Place.HOST if is_setting or i in step.from_host else None
+
+        reads = [self.find(v, wanted(i, v)) for i, v in enumerate(node.inputs)]
         gives = step.gives or [Place.DEVICE] * len(node.outputs)
         writes = [self.define(*pair) for pair in zip(node.outputs, gives, strict=True)]
         self.instructions.append(Instruction(step.run, reads, writes, node))
@@ -82,7 +84,7 @@ class Planner:
         for position, node in enumerate(order):
             slots.define_constants(node.inputs)
             if _host_steps.is_arithmetic(graph, node, slots.places):
-                step = _host_steps.arithmetic(node)
+                step = _host_steps.arithmetic(node, slots.places)
             else:
                 in_place = partial(overwrites.allowed, order, position)
                 step = self._lowered(node, Context(self.device, slots.places, self.plan, in_place))

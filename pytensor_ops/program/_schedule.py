@@ -1,22 +1,23 @@
 """The order of a graph's nodes, and which updates may write over their old values."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 from pytensor.graph.basic import Variable
 
 from pytensor_ops.ops._base import is_update
-from pytensor_ops.program._graph import Graph, Node
+from pytensor_ops.program._graph import Graph, Node, members
 
 
-def _is_final_update(graph: Graph, node: Node) -> bool:
+def is_final_update(graph: Graph, node: Node) -> bool:
     """Whether it is an update, such as an optimiser's, whose results nothing else computes with."""
     return is_update(node) and not any(graph.users[output] for output in node.outputs)
 
 
 def schedule(graph: Graph) -> list[Node]:
     """Steps that may work in place come last, once all else has read the old values or failed."""
-    return sorted(graph.nodes, key=partial(_is_final_update, graph))
+    return sorted(graph.nodes, key=partial(is_final_update, graph))
 
 
 class Overwrites:
@@ -32,16 +33,14 @@ class Overwrites:
         shared = set().union(*(self._views.get(v, ()) for v in node.inputs))
         self._views.update(dict.fromkeys(node.outputs, shared))
 
-    def allowed(self, order: Sequence[Node], position: int) -> list[tuple[int, int]]:
-        """The (output, input) pairs of the node at `position` that may be one array."""
+    def allowed(self, order: Sequence[Node], position: int) -> set[Variable]:
+        """The outputs of the node at `position` that may be written over the input they update."""
         node = order[position]
-        if not self._updates or not _is_final_update(self._graph, node):
-            return []
-        later = [*self._graph.outputs, *(v for n in order[position + 1 :] for v in n.inputs)]
-        pairs = []
-        for i, j in node.op.may_overwrite(node):
-            old, readers = node.inputs[j], [*later, *node.inputs[:j], *node.inputs[j + 1 :]]
-            still_read = any(old in self._views.get(v, ()) for v in readers)
-            if self._updates.get(node.outputs[i]) is old and not still_read:
-                pairs.append((i, j))
-        return pairs
+        if not self._updates or not is_final_update(self._graph, node):
+            return set()
+        read = [*self._graph.outputs, *(v for n in order[position:] for v in n.inputs)]
+        readers = Counter(old for v in read for old in self._views.get(v, ()))
+        pairs = [
+            (n.outputs[i], n.inputs[j]) for n in members(node) for i, j in n.op.may_overwrite(n)
+        ]
+        return {new for new, old in pairs if self._updates.get(new) is old and readers[old] == 1}

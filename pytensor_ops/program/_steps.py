@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 
 from pytensor_ops.program._arrays import Array, Shape
 from pytensor_ops.program._graph import Graph, Node
+from pytensor_ops.program._tape import Traced
 
 KERNEL_TYPES = {"bool", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -21,6 +22,9 @@ class Place(Enum):
     # A small value that Python computes, such as a shape. It is never written to, so the same
     # object means the same value.
     HOST = "host"
+    # The same, but from a scalar input, so it may change while the shapes do not. A kernel must
+    # not take it by value, or a captured step would keep that value.
+    SETTING = "setting"
     DEVICE = "device"
     EITHER = "either"
 
@@ -35,6 +39,7 @@ class Step:
     as_they_are: Collection[int] = ()
     gives: Sequence[Place] | None = None  # By default, each on the device.
     may_view: bool = False  # Whether an output may share an input's memory.
+    follows_settings: bool = False  # Whether the inputs that it takes as they come may be Traced.
 
 
 class Device:
@@ -90,6 +95,8 @@ class Device:
         """Raises any error that a kernel has found."""
 
     def on_device(self, value: Any) -> Any:
+        if isinstance(value, Traced):
+            return value.tape.on_device(value)
         return value if isinstance(value, Array) else self.arrays.from_host(np.asarray(value))
 
 
@@ -101,8 +108,8 @@ class Context:
     places: dict[Variable, Place]
     # (graph, its inputs' places) -> a program.
     compile: Callable[[Graph, Sequence[Place]], Any]
-    # Gives the outputs that may take their inputs' memory. Only a device that asks pays for that.
-    in_place: Callable[[], Collection[tuple[int, int]]] = tuple
+    # Gives the outputs that may take their old values' memory. Only a device that asks pays.
+    in_place: Callable[[], Collection[Variable]] = tuple
 
     def scalars(self, node: Node) -> list[int]:
         """The inputs that a kernel can take by value."""

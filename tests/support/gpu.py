@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from pytensor_ops._native.library import core
-from pytensor_ops.cuda import _cublas, _cudnn, _device, _generated
+from pytensor_ops.cuda import _cublas, _cudnn, _device, _generated, _replay
 from tests.cuda_sim import build
 
 # The simulator's library, once started.
@@ -64,8 +64,9 @@ def library_calls():
 
 @contextmanager
 def driver_log():
-    """Afterwards, what the simulated driver was asked. A download's bytes are negative."""
-    kinds = ("allocation", "module", "transfer", "wait")
+    """Afterwards, what the simulated driver was asked. A download's bytes are negative,
+    and a graph's launch is listed by its count of nodes."""
+    kinds = ("allocation", "graph", "module", "transfer", "wait")
     before, log = [getattr(simulator, f"sim_{kind}_count")() for kind in kinds], {}
     yield log
     for kind, first in zip(kinds, before, strict=True):
@@ -80,11 +81,12 @@ def calls(function, *values, variants):
         before = launch_count()
         with (
             variant(**options),
-            watching(_generated.GeneratedKernel, "launch") as generated,
+            watching(_generated.GeneratedKernel, "launch_as") as generated,
+            watching(_replay.Replay, "__call__") as replayed,
             library_calls() as handed,
         ):
             results = function(*values)
         empty = not any(map(np.size, results if isinstance(results, list) else [results]))
-        ran = launch_count() > before or generated.called or any(h.called for h in handed)
+        ran = launch_count() > before or any(h.called for h in (generated, replayed, *handed))
         assert empty or ran, "no kernel was launched"
         yield results

@@ -62,15 +62,16 @@ class OurMode:
         return function
 
     def _calls(self, function, values):
-        if self.name == "CUDA":
-            for reverse in (False, True):
-                with gpu.variant(reverse):
-                    yield function(*values)
-            return
         yield function(*values)
-        # Recorded on other values, so that a plan which has kept any of them shows.
+        # Recorded on other values, so that a plan or a graph which has kept any of them shows.
+        others = [np.asarray(v * v.dtype.type(0.9)) if v.dtype.kind == "f" else v for v in values]
+        if self.name == "CUDA":
+            function(*others)
+            with gpu.variant(reverse=True):
+                yield function(*values)
+            return
         function.vm.layouts.clear()
-        function(*(np.asarray(v * v.dtype.type(0.9)) if v.dtype.kind == "f" else v for v in values))
+        function(*others)
         yield from (function(*values) for _ in range(3))
         assert plans_of(function)
 

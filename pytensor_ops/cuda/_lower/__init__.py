@@ -10,6 +10,7 @@ from pytensor_ops.cuda._lower import (  # noqa: F401
     elementwise,
     indexing,
     native,
+    optimisers,
     products,
     random,
     ranges,
@@ -33,7 +34,7 @@ class CudaDevice(Device):
         self.status = Status()
 
     def order(self, graph: Graph, places: Any) -> list[Node]:
-        return schedule(graph)
+        return optimisers.joined(graph, schedule(graph))
 
     def lower(self, node: Any, context: Context) -> Step:
         return lower(node.op, node, context)

@@ -17,7 +17,7 @@ from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower.convolution import with_cudnn
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Index, Integers
-from pytensor_ops.program._arrays import is_dense, subarray
+from pytensor_ops.program._arrays import subarray
 from pytensor_ops.program._steps import Context, Step
 
 # A function sees few shapes. This many validated calls are kept for each node.
@@ -68,12 +68,9 @@ class NativeCall:
     def shapes(self, inputs: Sequence[Any]) -> list[Shape]:
         return self.validated(inputs).shapes
 
-    def __call__(self, *inputs: Any, into: dict[int, DeviceArray] | None = None) -> list[Any]:
+    def __call__(self, *inputs: Any) -> list[Any]:
         validated = self.validated(inputs)
-        outputs = [
-            into[i] if into and i in into else empty(shape, self.dtypes[i])
-            for i, shape in enumerate(validated.shapes)
-        ]
+        outputs = list(map(empty, validated.shapes, self.dtypes))
         for i, tensor in validated.inputs:
             tensor.data = inputs[i].pointer
         for tensor, output in zip(validated.outputs, outputs, strict=True):
@@ -125,11 +122,6 @@ def _only_validating(native: NativeCall, *inputs: Any) -> list[Any]:
     return [inputs[0]]
 
 
-def _in_place(native: NativeCall, context: Context, pairs: Any, *inputs: Any) -> list[Any]:
-    context.device.status.settle()  # A check that has failed must leave the old values as they are.
-    return native(*inputs, into={i: inputs[j] for i, j in pairs if is_dense(inputs[j])})
-
-
 @lower.register
 def _native(op: NativeOp, node: Apply, context: Context) -> Step:
     if not op.has_cuda:
@@ -138,8 +130,6 @@ def _native(op: NativeOp, node: Apply, context: Context) -> Step:
     run: Callable[..., list[Any]] = native
     if op.only_checks:
         run = partial(_only_validating, native)
-    elif pairs := context.in_place():
-        run = partial(_in_place, native, context, pairs)
     elif op.as_convolution(node) and linker.cudnn is not False:
         run = with_cudnn(node, NativeCall, linker.cudnn, linker.precision == "tf32")
     return Step(_checking_indices(run, native, context), from_host=native.host)

@@ -11,8 +11,9 @@ from pytensor_ops.cuda._generated import broadcast_strides, mapping
 from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower._scalar import statements
 from pytensor_ops.cuda._lower.elementwise import operand_names
-from pytensor_ops.program._draws import copy_of, draw_of, next_key
+from pytensor_ops.program._draws import advanced, draw_of
 from pytensor_ops.program._steps import Context, Place, Step
+from pytensor_ops.program._tape import calculate
 
 
 @lower.register
@@ -22,7 +23,7 @@ def _draw(op: RandomVariable, node: Apply, context: Context) -> Step:
     arrays = [i for i in range(len(parameters)) if i not in scalars]
     names = [f"(double){operand}" for operand in operand_names(len(parameters), scalars, 1)]
     n = len(scalars)
-    lines = [f"const Draw draw(v{n}, v{n + 1}, i);"]
+    lines = [f"const Draw draw(((const Philox::Word*)v{n})[0], ((const Philox::Word*)v{n})[1], i);"]
 
     def computed(formula: Any, operands: list[str]) -> str:
         dtypes = ["float64"] * len(operands), [formula.outputs[0].dtype]
@@ -30,11 +31,11 @@ def _draw(op: RandomVariable, node: Apply, context: Context) -> Step:
 
     uniforms = [f"draw.uniform({word})" for word in range(count)]
     valid, drawn = computed(is_valid, names), computed(value, uniforms + names)
-    lines += [f"if (!{valid}) report(v{n + 2}, v{n + 3});", f"a0 = {drawn};"]
+    lines += [f"if (!{valid}) report(v{n + 1}, v{n + 2});", f"a0 = {drawn};"]
     kernel = mapping(
         type(op).__name__,
         (op.dtype, *(parameters[i].dtype for i in arrays)),
-        (*["float64"] * n, "uint64", "uint64", "int64", "int64"),
+        (*["float64"] * n, *["int64"] * 3),
         "\n".join(lines),
         ("random", "scalar"),
     )
@@ -42,18 +43,15 @@ def _draw(op: RandomVariable, node: Apply, context: Context) -> Step:
     def fail() -> None:
         raise ValueError(f"{op.name}: {rule}")
 
-    def run(rng: np.random.Generator, size: Any, *given: Any) -> list[Any]:
+    def run(rng: Any, size: Any, *given: Any) -> list[Any]:
         shapes = [parameter.shape for parameter in given]
         shape = np.broadcast_shapes(*shapes) if size is None else tuple(size.tolist())
         for own in shapes:
             broadcast_strides(shape, own, own)
-        rng = rng if op.inplace else copy_of(rng)
-        result, key = empty(shape, np.dtype(op.dtype)), next_key(rng)
-        values = [
-            *(given[i].item() for i in scalars),
-            *key.tolist(),
-            *context.device.status.expect(fail),
-        ]
+        rng, key = calculate(advanced, rng)
+        result, key = empty(shape, np.dtype(op.dtype)), context.device.on_device(key)
+        values = [given[i].item() for i in scalars]
+        values += [key.pointer, *context.device.status.expect(fail)]
         kernel(shape, [result, *(given[i] for i in arrays)], values)
         return [rng, result]
 

@@ -13,15 +13,11 @@ from pytensor_ops.native._arrays import NativeArray, call_python, run_kernel
 from pytensor_ops.native._encoding import Kernel
 from pytensor_ops.native._lower._base import lower
 from pytensor_ops.program._arrays import broadcast_to, subarray
-from pytensor_ops.program._draws import copy_of, draw_of, next_key
+from pytensor_ops.program._draws import advanced, draw_of
 from pytensor_ops.program._graph import Graph
 from pytensor_ops.program._steps import Context, Place, Step
 
 _UNIFORM = Kernel("uniform")
-
-
-def _advanced(rng: np.random.Generator) -> list[Any]:
-    return [rng := copy_of(rng), next_key(rng)]
 
 
 @lower.register
@@ -47,7 +43,7 @@ def _draw(op: RandomVariable, node: Apply, context: Context) -> Step:
         together = (1,) * (len(shape) - len(together)) + together
         if not check(*(broadcast_to(x, together) for x in given))[0].get():
             raise ValueError(f"{op.name}: {rule}")
-        rng, key = call_python(_advanced, [rng], [False, True])
+        rng, key = call_python(advanced, [rng], [False, True])
         run_kernel(_UNIFORM, [key], [draws := NativeArray.empty((count, *shape), np.dtype("f8"))])
         return [rng, *transform(*(subarray(draws, i) for i in range(count)), *parameters)]
 

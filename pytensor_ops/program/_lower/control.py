@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
@@ -18,14 +18,15 @@ from pytensor_ops.program._steps import Context, Place, Step, dtype_of, lower
 
 def passed_in(node: Node, context: Context) -> tuple[list[Place], list[int]]:
     """Where an inner graph gets each input, and those inputs that are not moved to the device."""
-    places = [
-        Place.HOST
-        if context.places[v] is Place.HOST
-        else Place.DEVICE
-        if hasattr(v.type, "dtype")
-        else Place.EITHER
-        for v in node.inputs
-    ]
+
+    def inside(variable: Variable) -> Place:
+        place = context.places[variable]
+        # An integer is probably a size or an index, and a float something to compute with.
+        if place is Place.HOST or (place is Place.SETTING and dtype_of(variable).kind != "f"):
+            return Place.HOST
+        return Place.DEVICE if hasattr(variable.type, "dtype") else Place.EITHER
+
+    places = list(map(inside, node.inputs))
     return places, [i for i, place in enumerate(places) if place is not Place.DEVICE]
 
 

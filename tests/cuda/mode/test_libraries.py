@@ -90,7 +90,9 @@ def test_convolutions(rng, dtype, channels_last, name, x, w, options):
         assert_close(result, value, 4 * TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("build", [po.conv2d, lambda x, w: x.flatten(1) @ w.flatten(1).T])
+@pytest.mark.parametrize(
+    "build", [po.conv2d, lambda x, w: x.reshape((8, -1)) @ w.reshape((16, -1)).T]
+)
 def test_tensor_cores_only_when_asked_for(rng, build):
     values = [rng.standard_normal(shape) for shape in [(8, 16, 3, 3), (16, 16, 3, 3)]]
 

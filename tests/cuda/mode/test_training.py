@@ -99,17 +99,20 @@ def test_lenet_learns_with_dropout():
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_steady_step_moves_only_the_batch_the_loss_and_a_word(name, monkeypatch):
+def test_without_a_graph_a_step_moves_only_the_batch_a_table_the_loss_and_a_word(name, monkeypatch):
     monkeypatch.setattr(_device.gpu(), "pooled", True)
-    step, (x, labels), variables = trainer(WITH_DROPOUT[name], STRICT)
+    step, (x, labels), variables = trainer(WITH_DROPOUT[name], po.cuda.mode(replay=False))
     step(x, labels), step(x, labels)
+    variables = [v for v in variables if v.dtype != "int64"]  # Not Adam's counts.
     addresses = [v.container.storage.on_device().pointer for v in variables]
     monkeypatch.delattr(_nvrtc, "compile_kernel")
     with gpu.driver_log() as log:
         step(1 - x, labels[::-1])
     # So few labels travel as a kernel's argument.
-    assert labels.nbytes <= 64 and sorted(log.pop("transfers")) == [-8, -4, x.nbytes]
-    assert log == {"allocations": 0, "modules": 0, "waits": []}
+    batch, word, table, loss = log.pop("transfers")
+    assert labels.nbytes <= 64 and (batch, word, loss) == (x.nbytes, -8, -4)
+    assert table == 88 * len(variables) // 3
+    assert log == {"allocations": 0, "graphs": [], "modules": 0, "waits": []}
     assert addresses == [v.container.storage.on_device().pointer for v in variables]
 
 
