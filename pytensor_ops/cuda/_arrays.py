@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytensor_ops._shared import Storage
-from pytensor_ops.cuda import _device, _discovery, _driver
+from pytensor_ops.cuda import _device, _discovery, _dlpack, _driver
 from pytensor_ops.cuda._generated import Map, mapping
 from pytensor_ops.program._arrays import Array, Shape, dense, dense_layout, is_dense, view
 
@@ -23,8 +23,8 @@ class Kept(NamedTuple):
 class DeviceArray(Array):
     """An array on the GPU, as a function gives with ``device_outputs=True``.
 
-    `get` and `numpy.asarray` download it. CuPy, PyTorch and functions in the "CUDA" mode take it
-    without a copy, through `__cuda_array_interface__`.
+    `get` and `numpy.asarray` download it. CuPy, PyTorch, JAX and functions in the "CUDA" mode take
+    it without a copy, through DLPack or `__cuda_array_interface__`.
     """
 
     __slots__ = "__weakref__", "gpu"
@@ -73,8 +73,31 @@ class DeviceArray(Array):
             "typestr": self.dtype.str,
             "data": (self.pointer if self.size else 0, False),
             "strides": None if is_dense(self) else self.strides,
-            "stream": 1,  # The legacy default stream.
+            "stream": _driver.LEGACY_STREAM,
         }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CUDA, self.gpu.index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The consumer's `stream` waits for the array. All versions read this capsule."""
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"the array is on GPU {self.gpu.index}; get() copies it to the host")
+        if stream == 0:
+            raise ValueError("DLPack forbids stream 0 as ambiguous; the legacy stream is 1")
+        _discovery.pycuda_driver()  # Which refuses a forked child.
+        with self.gpu:
+            array = empty(self.shape, self.dtype).assign(self) if copy else self
+            if stream not in (None, -1, _driver.LEGACY_STREAM):  # -1 asks for no waiting.
+                _driver.follow_our_stream(stream)
+        return _dlpack.export(array)
 
     def get(self) -> np.ndarray:
         """Wait for the array, and download it."""

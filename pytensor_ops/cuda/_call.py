@@ -87,9 +87,9 @@ class Call:
             return value
         if isinstance(value, DeviceArray) and value.gpu is gpu:
             value = astype(value, np.dtype(kind.dtype))
-        elif _foreign.is_on_device(value):
-            borrowed.append(value)
-            value = astype(_foreign.borrow(value), np.dtype(kind.dtype))
+        elif (array := _foreign.on_device(value)) is not None:
+            borrowed.append(array)
+            value = astype(_foreign.borrow(array), np.dtype(kind.dtype))
         else:
             value = np.asarray(value)
         # Only `trust_input` lets these through, and a kernel would read out of bounds.

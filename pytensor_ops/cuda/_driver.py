@@ -83,3 +83,15 @@ def wait(stream: int | None = None) -> None:
         return check(library().cuStreamSynchronize(stream), "wait for the GPU")
     with not_capturing:
         check(library().cuCtxSynchronize(), "wait for the GPU")
+
+
+def follow_our_stream(stream: int | None) -> None:
+    """Makes a stream wait for what we have queued so far. The host does not wait."""
+    driver, event = library(), c_void_p()
+    check(
+        driver.cuEventCreate(ctypes.byref(event), CONSTANTS["CU_EVENT_DISABLE_TIMING"]),
+        "add an event",
+    )
+    status = driver.cuEventRecord(event, None) or driver.cuStreamWaitEvent(stream, event, 0)
+    driver.cuEventDestroy_v2(event)
+    check(status, "make a stream wait for ours")

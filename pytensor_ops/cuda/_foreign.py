@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 from pytensor.tensor import TensorType
 
-from pytensor_ops.cuda import _device, _driver
+from pytensor_ops.cuda import _device, _dlpack, _driver
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.program._arrays import dense_strides
 
-_LEGACY_STREAM = 1
 
-
-def is_on_device(value: Any) -> bool:
-    return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
+def on_device(value: Any) -> Any:
+    """The value as an object with `__cuda_array_interface__`, or None if it is not on a GPU."""
+    if isinstance(value, np.ndarray):
+        return None
+    if not isinstance(value, DeviceArray) and _dlpack.is_offered(value):
+        return _dlpack.Imported(value)
+    return value if hasattr(value, "__cuda_array_interface__") else None
 
 
 class AlsoOnDevice:
@@ -24,16 +27,16 @@ class AlsoOnDevice:
         self._kind = kind
 
     def filter(self, value: Any, strict: bool = False, allow_downcast: bool | None = None) -> Any:
-        if not is_on_device(value):
+        if (array := on_device(value)) is None:
             return self._kind.filter(value, strict=strict, allow_downcast=allow_downcast)
-        interface, wanted = value.__cuda_array_interface__, self._kind.numpy_dtype
+        interface, wanted = array.__cuda_array_interface__, self._kind.numpy_dtype
         given = np.dtype(interface["typestr"])
         if given != wanted and (strict or not (allow_downcast or np.can_cast(given, wanted))):
             raise TypeError(
                 f"{self._kind} cannot take an array of {given} without losing precision"
             )
         self._kind.filter(np.broadcast_to(np.zeros((), wanted), interface["shape"]))
-        return value
+        return array
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kind, name)
@@ -56,7 +59,7 @@ def borrow(value: Any) -> DeviceArray:
         if (device := _driver.device_of(pointer)) != gpu.index:
             where = "in no GPU's memory" if device is None else f"on device {device}"
             raise ValueError(f"the function runs on device {gpu.index}, but an input is {where}")
-    # PyTorch and PyCUDA name no stream, though their work may be on any.
-    if (stream := interface.get("stream")) != _LEGACY_STREAM:
+    # PyCUDA names no stream, though its work may be on any.
+    if (stream := interface.get("stream")) != _driver.LEGACY_STREAM:
         _driver.wait(stream)
     return DeviceArray(gpu, value, pointer, dtype, shape, strides)

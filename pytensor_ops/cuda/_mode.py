@@ -57,7 +57,8 @@ def mode(
     strict : bool
         Whether an Op that would run on the host is a NotImplementedError, not a warning.
     device_outputs : bool
-        Whether outputs stay on the GPU, as arrays with `__cuda_array_interface__` and `get()`.
+        Whether outputs stay on the GPU, as arrays that offer `get()`, DLPack and
+        `__cuda_array_interface__`.
     cudnn, cublas : "auto" or bool
         "auto" uses the library where it is installed and takes the work. True makes anything else
         a RuntimeError, and False always runs our own kernels.
