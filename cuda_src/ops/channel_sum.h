@@ -4,15 +4,25 @@
 
 namespace po::cuda {
 
-// sums[part][c] = the sum of x[:, c, :] over a part of its (outer, inner) positions.
+// What a thread loads at once: one value, or a pack along the positions or along the channels.
+enum class SumItem { kOne, kPositions, kChannels };
+
+// x is (outer, columns, inner) items. sums[part][c] = the sum of channel c over a part of the
+// (outer, inner) positions.
 template <class T>
 struct SumByChannel {
   PO_KERNEL("channel_sum.cu", sum_by_channel);
   const T* x;
   T* sums;
-  i64 channels, positions, parts, part_size;
-  Divisor<i64> inner;
-  int width;  // Channels in a block.
+  SumItem item;
+  i64 columns, positions, part_size, tasks;
+  Divisor<i64> inner, teams;  // `teams` blocks share a part.
+  // A block is `width` columns by `rows` positions, which is 1 << rows_shift.
+  Divisor<int> width;
+  int rows, rows_shift;
+  // What going `rows` positions on adds to the item's number and to its inner coordinate, and what
+  // the number gains when that coordinate overflows.
+  i64 item_step, inner_step, carry_step;
 };
 
 #ifndef __CUDACC_RTC__
