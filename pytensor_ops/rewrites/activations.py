@@ -8,10 +8,12 @@ from pytensor.compile import optdb
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.graph.traversal import applys_between
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from pytensor_ops.ops.activations import ActivationOp, RectifierOp, Relu
-from pytensor_ops.ops.gelu import GeluOp
+from pytensor_ops import _compat
+from pytensor_ops.ops.activations import Activation, ActivationOp, RectifierOp, Relu, ReluGrad
+from pytensor_ops.ops.gelu import Gelu, GeluOp
 
 
 def activation_props(op: Any) -> dict[str, Any] | None:
@@ -25,17 +27,42 @@ def activation_props(op: Any) -> dict[str, Any] | None:
     return None
 
 
+def _meets_a_loop(fgraph: FunctionGraph, x: Variable, y: Variable, may_share: bool) -> bool:
+    """Whether a step from x to y could join the elementwise Op before it, or those after it."""
+    made_by_loop = x.owner and isinstance(x.owner.op, Elemwise)
+    if made_by_loop and (may_share or len(fgraph.clients[x]) == 1):
+        return True
+    return all(isinstance(client.op, Elemwise) for client, _ in fgraph.clients[y])
+
+
+def _spelt_out(node: Apply) -> Sequence[Variable]:
+    [y] = map(pt.as_tensor_variable, node.op.graph(node.inputs))
+    # It is too late for PyTensor to fold the DimShuffles of the formula's numbers, and only
+    # constants become part of a loop's code.
+    for step in list(applys_between(node.inputs, [y])):
+        for i, v in enumerate(step.inputs):
+            if v not in node.inputs and v.owner and isinstance(v.owner.op, DimShuffle):
+                step.inputs[i] = pt.constant(v.owner.inputs[0].data.reshape(v.type.shape))
+    return [copy_stack_trace(node.outputs[0], y)]
+
+
 @node_rewriter([Relu])
 def po_fuse_relu(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | None:
     [x], [y] = node.inputs, node.outputs
-    made_by_loop = x.owner and isinstance(x.owner.op, Elemwise) and len(fgraph.clients[x]) == 1
-    used_by_loops = all(isinstance(client.op, Elemwise) for client, _ in fgraph.clients[y])
-    if node.op.device != "cpu" or not (made_by_loop or used_by_loops):
+    joins = node.op.device == "cpu" and _meets_a_loop(fgraph, x, y, may_share=False)
+    return _spelt_out(node) if joins else None
+
+
+@node_rewriter([Activation, Gelu, Relu, ReluGrad])
+def po_fuse_activation(fgraph: FunctionGraph, node: Apply) -> Sequence[Variable] | None:
+    """In the "CUDA" mode a generated loop is as quick as our kernel, whatever the formula."""
+    if getattr(_compat.mode_of(fgraph).linker, "po_name", None) != "cuda":
         return None
-    outputs = [pt.as_tensor_variable(output) for output in node.op.graph(node.inputs)]
-    copy_stack_trace(y, outputs)
-    return outputs
+    # The gradient of most activations needs x too, which the loop then gives as a second output.
+    joins = _meets_a_loop(fgraph, node.inputs[-1], node.outputs[0], may_share=True)
+    return _spelt_out(node) if joins else None
 
 
 # After cuda_ops has taken its Ops, and just before the fusion, whose tag this shares.
-optdb.register("po_fuse_relu", in2out(po_fuse_relu), "fast_run", "fusion", position=48.7)
+_rewrites = in2out(po_fuse_relu, po_fuse_activation)
+optdb.register("po_fuse_relu", _rewrites, "fast_run", "fusion", position=48.7)
