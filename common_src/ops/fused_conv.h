@@ -1,4 +1,4 @@
-// A convolution, a residual sum and an activation. Only the CPU has a kernel.
+// A convolution, a residual sum and an activation.
 #pragma once
 
 #include "common_src/ops/activations.h"
@@ -27,5 +27,11 @@ PO_VALIDATION("fused_conv", [](const po_call& call) {
   }
   set_result(call, y);
 });
+
+// Inputs: a layer's sums, which cuDNN has made, and that layer's own inputs after x and w. They
+// were validated with the layer.
+inline void infer_epilogue(const po_call& call) { set_result(call, call.inputs[0]); }
+PO_VALIDATION("conv_epilogue", infer_epilogue);
+PO_VALIDATION("fused_conv_epilogue", infer_epilogue);
 
 }  // namespace po::conv

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "common_src/ops/fused_conv.h"
 #include "cuda_src/host/window.h"
 #include "cuda_src/ops/channel_sum.h"
 #include "cuda_src/ops/conv/depthwise.h"
@@ -19,6 +20,7 @@ constexpr i64 kSplitUnit = kThreads;
 // Beyond this, a thread's running sum would lose too much in float32.
 constexpr i64 kLongestSplit = 4096;
 constexpr i64 kMostSplitElements = 16 << 20;
+constexpr i64 kMostBlocks = (i64{1} << 31) - 1;  // In a grid.
 // What fetching an element of A or B costs, in multiply-adds.
 constexpr double kFetchCost = 16;
 
@@ -67,15 +69,24 @@ Plan choose_plan(const Size& size) {
 }
 
 template <int Index = 0, class T, class I>
-void launch_tile(Session& session, int index, const Conv<T, I>& conv) {
+void launch_tile(Session& session, int index, const Launch& how, const Conv<T, I>& conv) {
   if constexpr (has_tile<T, I>(Index)) {
     if (index == Index) {
       return (conv.direction == Direction::kWeight) == conv.channels_last
-                 ? launch(session, conv.tiles, ConvProduct<T, I, Index, true>{conv})
-                 : launch(session, conv.tiles, ConvProduct<T, I, Index, false>{conv});
+                 ? launch(session, how, ConvProduct<T, I, Index, true>{conv})
+                 : launch(session, how, ConvProduct<T, I, Index, false>{conv});
     }
   }
-  if constexpr (Index + 1 < std::size(kTiles)) launch_tile<Index + 1>(session, index, conv);
+  if constexpr (Index + 1 < std::size(kTiles)) launch_tile<Index + 1>(session, index, how, conv);
+}
+
+// A block for each tile. With a loop over tiles, the largest would spill its registers.
+template <class T, class I>
+void launch_tiles(Session& session, int index, i64 tiles, Conv<T, I> conv) {
+  for (Launch how = session.looping(1); conv.first_tile < tiles; conv.first_tile += how.grid.x) {
+    how.grid.x = std::min(tiles - conv.first_tile, kMostBlocks);
+    launch_tile(session, index, how, conv);
+  }
 }
 
 template <class I>
@@ -124,7 +135,7 @@ template <class I, class T>
 void multiply(Session& session, const Problem& p, Direction direction, const Operands<T>& arrays) {
   const bool backward = direction == Direction::kInput, swapped = direction == Direction::kWeight;
   Conv<T, I> conv{};
-  conv.a = arrays.source, conv.b = arrays.other, conv.bias = arrays.bias;
+  conv.a = arrays.source, conv.b = arrays.other;
   conv.direction = direction, conv.channels_last = p.channels_last;
   conv.source = data_strides<I>(p, p.in_channels, &WindowAxis::in);
   conv.target = data_strides<I>(p, p.out_channels, &WindowAxis::out);
@@ -149,33 +160,77 @@ void multiply(Session& session, const Problem& p, Direction direction, const Ope
   const Plan plan = choose_plan<T, I>(size);
   conv.row_tiles = plan.row_tiles, conv.column_tiles = plan.column_tiles;
   conv.splits = plan.splits, conv.split_steps = plan.split_steps, conv.c_size = size.c_size;
-  conv.tiles = size.products * plan.row_tiles * plan.column_tiles * plan.splits;
-  conv.c = plan.splits > 1 ? session.workspace<T>(plan.splits * size.c_size) : arrays.result;
-  launch_tile(session, plan.tile, conv);
-  if (plan.splits > 1) sum_channels<T>(session, conv.c, plan.splits, size.c_size, 1, arrays.result);
+  const i64 tiles = size.products * plan.row_tiles * plan.column_tiles * plan.splits;
+  if (plan.splits == 1) {
+    conv.c = arrays.result, conv.epilogue = arrays.epilogue;
+    return launch_tiles(session, plan.tile, tiles, conv);
+  }
+  conv.c = session.workspace<T>(plan.splits * size.c_size);
+  launch_tiles(session, plan.tile, tiles, conv);
+  const auto& [bias, added, activation] = arrays.epilogue;
+  if (!bias && !added && activation.kind == activations::Kind::kNone) {
+    return sum_channels<T>(session, conv.c, plan.splits, size.c_size, 1, arrays.result);
+  }
+  const i64 channels = p.groups * conv.columns, inner = conv.target.channel;
+  const Shape shape{size.c_size / (channels * inner), channels, inner};
+  finish_sums(session, conv.c, plan.splits, ChannelView(shape, false), arrays.epilogue,
+              arrays.result);
 }
 
-// Inputs 0 and 1 are the source and the other operand. A layer may have a bias after them.
-void run_layer(Session& session, const po_call& call, Direction direction, bool is_layer) {
+activations::Function rectifier_of(const po_call& call) {
+  return {Options(call).choice<activations::Kind>("activation", activations::kKindNames), 0};
+}
+
+// The inputs from `first` on are an optional bias, and optionally an array that is added.
+template <class T>
+ConvEpilogue<T> epilogue_of(Session& session, const po_call& call, int first,
+                            const activations::Function& activation) {
+  const bool has_bias = first < call.n_inputs && call.inputs[first].ndim == 1;
+  return {has_bias ? session.input<T>(first) : nullptr, session.input<T>(first + has_bias),
+          activation};
+}
+
+// Inputs 0 and 1 are the source and the other operand. A layer's epilogue follows them.
+void run_layer(Session& session, const po_call& call, Direction direction, bool is_layer,
+               const activations::Function& activation = {}) {
   const bool transposed = is_layer && direction == Direction::kInput;
   const Shape x = direction == Direction::kInput && !transposed ? call.outputs[0] : call.inputs[0];
   const Shape w = direction == Direction::kWeight ? call.outputs[0] : call.inputs[1];
   const Problem p = conv::problem_of(conv::Params(call), x, w, transposed);
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
-    convolve_layer<T>(
-        session, p, direction,
-        {session.input<T>(0), session.input<T>(1), is_layer ? session.input<T>(2) : nullptr,
-         session.output<T>(0), Shape(call.outputs[0]).elements()});
+    Operands<T> arrays{session.input<T>(0), session.input<T>(1), session.output<T>(0),
+                       Shape(call.outputs[0]).elements()};
+    if (is_layer) arrays.epilogue = epilogue_of<T>(session, call, 2, activation);
+    convolve_layer(session, p, direction, arrays);
+  });
+}
+
+void run_forward(Session& session, const po_call& call, const activations::Function& activation) {
+  run_layer(session, call, Direction::kForward, true, activation);
+}
+
+// Input 0 is the sums, and the epilogue follows it.
+void run_epilogue(Session& session, const po_call& call, const activations::Function& activation) {
+  with_float_type(call.inputs[0], [&](auto zero) {
+    using T = decltype(zero);
+    finish_sums(session, session.input<T>(0), 1,
+                ChannelView(call.inputs[0], conv::Params(call).channels_last),
+                epilogue_of<T>(session, call, 1, activation), session.output<T>(0));
   });
 }
 
 const Launcher launchers[] = {
-    {"conv", [](auto& s, auto& call) { run_layer(s, call, Direction::kForward, true); }},
+    {"conv", [](auto& s, auto& call) { run_forward(s, call, rectifier_of(call)); }},
+    {"fused_conv",
+     [](auto& s, auto& call) { run_forward(s, call, conv::Fusion(call).activation); }},
     {"conv_transpose", [](auto& s, auto& call) { run_layer(s, call, Direction::kInput, true); }},
     {"conv_grad_input", [](auto& s, auto& call) { run_layer(s, call, Direction::kInput, false); }},
     {"conv_grad_weight",
      [](auto& s, auto& call) { run_layer(s, call, Direction::kWeight, false); }},
+    {"conv_epilogue", [](auto& s, auto& call) { run_epilogue(s, call, rectifier_of(call)); }},
+    {"fused_conv_epilogue",
+     [](auto& s, auto& call) { run_epilogue(s, call, conv::Fusion(call).activation); }},
 };
 
 }  // namespace

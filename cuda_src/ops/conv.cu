@@ -6,12 +6,13 @@
 // (channel, tap) as steps, B is the weights and C the target. The weight gradient swaps the two,
 // and splits its long sum among blocks.
 //
-// A block computes one tile of C at a time. Its data moves like this:
+// A block computes one tile of C. Its data moves like this:
 //
 //   global memory --fetch--> registers --stage--> a slab in shared memory --multiply--> the sums
 //
 // There are two slabs, so the next one is fetched while this one is multiplied. Dividing an index
 // into coordinates is slow, so rows and steps are decoded once, into tables in shared memory.
+#include "cuda_src/ops/conv/epilogue.cuh"
 #include "cuda_src/ops/conv_indices.cuh"
 
 namespace po::cuda {
@@ -195,33 +196,59 @@ class Sums {
 #pragma unroll
       for (int m = 0; m < TM; ++m) {
 #pragma unroll
-        for (int n = 0; n < TN; ++n) sums_[m][n] += a[m] * b[n];
+        for (int n = 0; n < TN; ++n) sums_[m * TN + n] += a[m] * b[n];
       }
     }
   }
 
-  // The first split adds the bias.
-  PO_DEVICE void store(const Conv<T, I>& p, const Tables<T, I, Shape>& tables) const {
-    T* const c = p.c + tables.split * p.c_size + tables.group * p.c_group;
+  PO_DEVICE void finish(const Conv<T, I>& p, const Tables<T, I, Shape>& tables) {
+    if (p.epilogue.bias) {
 #pragma unroll
-    for (int n = 0; n < TN; ++n) {
-      const I column = tables.first_column + n * kColumnThreads + column_;
-      if (column >= p.columns) break;
-      const T bias = p.bias && tables.split == 0 ? p.bias[tables.group * p.columns + column] : 0;
+      for (int n = 0; n < TN; ++n) {
+        const I column = lesser<I>(column_of(tables, n), p.columns - 1);
+        const T bias = p.epilogue.bias[tables.group * p.columns + column];
 #pragma unroll
-      for (int m = 0; m < TM; ++m) {
-        const Unsigned<I> row = tables.row_others[Shape::Rows::slot(row_, m)];
-        if (row != kNone<I>) c[row + column * p.c_column] = sums_[m][n] + bias;
+        for (int m = 0; m < TM; ++m) sums_[m * TN + n] += bias;
       }
     }
+    if (p.epilogue.added) {
+      const T* const added = p.epilogue.added + tables.group * p.c_group;
+      for_each_sum(p, tables, [&](T& sum, Unsigned<I> at) { sum += added[at]; });
+    }
+    activate_all(p.epilogue.activation, sums_);
+  }
+
+  PO_DEVICE void store(const Conv<T, I>& p, const Tables<T, I, Shape>& tables) {
+    T* const c = p.c + tables.split * p.c_size + tables.group * p.c_group;
+    for_each_sum(p, tables, [&](T sum, Unsigned<I> at) { c[at] = sum; });
   }
 
  private:
   static constexpr int TM = Shape::TM, TN = Shape::TN;
   static constexpr int kRowThreads = Shape::M / TM, kColumnThreads = Shape::N / TN;
 
+  PO_DEVICE I column_of(const Tables<T, I, Shape>& tables, int n) const {
+    return tables.first_column + n * kColumnThreads + column_;
+  }
+
+  // Calls body(sum, its offset in its group's part of C) for the elements that exist.
+  template <class Body>
+  PO_DEVICE void for_each_sum(const Conv<T, I>& p, const Tables<T, I, Shape>& tables,
+                              const Body& body) {
+#pragma unroll
+    for (int n = 0; n < TN; ++n) {
+      const I column = column_of(tables, n);
+      if (column >= p.columns) break;
+#pragma unroll
+      for (int m = 0; m < TM; ++m) {
+        const Unsigned<I> row = tables.row_others[Shape::Rows::slot(row_, m)];
+        if (row != kNone<I>) body(sums_[m * TN + n], row + column * p.c_column);
+      }
+    }
+  }
+
   const int row_, column_;  // This thread's place among those that share the rows and the columns.
-  T sums_[TM][TN] = {};
+  T sums_[TM * TN] = {};
 };
 
 template <class T, class I, int TileIndex, bool AlongRows>
@@ -233,32 +260,30 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Conv<T, I>& p = args.conv;
   const int thread = threadIdx.x;
 
-  for (i64 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    if (thread == 0) tables.locate(p, tile);
-    __syncthreads();
-    tables.decode_rows_and_columns(p, thread);
+  if (thread == 0) tables.locate(p, p.first_tile + blockIdx.x);
+  __syncthreads();
+  tables.decode_rows_and_columns(p, thread);
 
-    Sums<T, I, Shape> sums(p, thread);
-    SlabLoader<T, I, Shape, AlongRows> loader(p, thread);
-    // A chunk is as many steps as the table holds.
-    const I end = tables.last_step(p), begin = lesser<i64>(tables.split * p.split_steps, end);
-    for (I chunk = begin; chunk < end; chunk += kThreads) {
-      tables.decode_steps(p, thread, chunk, end);
-      __syncthreads();
-      const int count = lesser<I>(end - chunk, kThreads);
-      loader.fetch(p, tables, 0);
-#pragma unroll 1
-      for (int first = 0, current = 0; first < count; first += Shape::K, current ^= 1) {
-        loader.stage(slabs[current]);
-        __syncthreads();  // This slab is whole, and nobody reads the other one any more.
-        if (first + Shape::K < count) loader.fetch(p, tables, first + Shape::K);
-        sums.multiply(slabs[current]);
-      }
-    }
-    __syncthreads();  // With no steps, nothing else has published the rows.
-    sums.store(p, tables);
+  Sums<T, I, Shape> sums(p, thread);
+  SlabLoader<T, I, Shape, AlongRows> loader(p, thread);
+  // A chunk is as many steps as the table holds.
+  const I end = tables.last_step(p), begin = lesser<i64>(tables.split * p.split_steps, end);
+  for (I chunk = begin; chunk < end; chunk += kThreads) {
+    tables.decode_steps(p, thread, chunk, end);
     __syncthreads();
+    const int count = lesser<I>(end - chunk, kThreads);
+    loader.fetch(p, tables, 0);
+#pragma unroll 1
+    for (int first = 0, current = 0; first < count; first += Shape::K, current ^= 1) {
+      loader.stage(slabs[current]);
+      __syncthreads();  // This slab is whole, and nobody reads the other one any more.
+      if (first + Shape::K < count) loader.fetch(p, tables, first + Shape::K);
+      sums.multiply(slabs[current]);
+    }
   }
+  __syncthreads();  // With no steps, nothing else has published the rows.
+  sums.finish(p, tables);
+  sums.store(p, tables);
 }
 
 }  // namespace po::cuda

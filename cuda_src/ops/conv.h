@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda_src/device/kernel.h"
+#include "cuda_src/ops/conv/epilogue.h"
 
 namespace po::cuda {
 
@@ -46,15 +46,17 @@ struct ConvAxis {
 
 template <class T, class I>
 struct Conv {
-  const T *a, *b, *bias;
+  const T *a, *b;
   T* c;
+  ConvEpilogue<T> epilogue;  // Empty where the sum is split.
   ConvAxis<I> axes[3];
   DataStrides<I> source, target;
   WeightStrides<I> weights;
   I batch, source_channels, columns;  // Columns are the target channels of a group.
   Unsigned<I> b_group, b_column, c_group, c_column;
   // Each split of the sum has a C of its own, `c_size` further on.
-  i64 row_tiles, column_tiles, splits, split_steps, c_size, tiles;
+  i64 row_tiles, column_tiles, splits, split_steps, c_size;
+  i64 first_tile;  // That of block 0.
   Direction direction;
   bool channels_last;
 };

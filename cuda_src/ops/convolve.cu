@@ -55,7 +55,7 @@ const Launcher launcher("convolve", [](Session& session, const po_call& call) {
     T* const result = plan.to_output(axes) ? session.workspace<T>(size) : output;
     convolve_layer<T>(session, plan.problem(),
                       plan.for_weights ? Direction::kWeight : Direction::kForward,
-                      {image, filter, nullptr, result, size});
+                      {image, filter, result, size});
     if (plan.sizes.full && (!plan.sizes.multiplies_padding || is_depthwise(plan.problem()))) {
       launch(session, blocks_for(size), MendBorder<T>{image, filter, result, size, plan.sizes});
     }

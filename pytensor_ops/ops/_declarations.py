@@ -67,7 +67,9 @@ class Convolution(NamedTuple):
 
     # Which of x, w and y the first two inputs and the output are.
     roles: Literal["xwy", "ywx", "xyw"]
-    has_bias: bool  # As input 2.
+    # An Op from the plain sums and the inputs after the first two to the output, if the two differ.
+    # Only the GPU has its kernel.
+    epilogue: Any
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int

@@ -64,14 +64,10 @@ class ConvOp(WindowOp):
     algorithm: str  # One of kMethodNames in common_src/ops/conv.h. Tests force the later ones.
     activation: str | None = None  # Only a rewrite sets this, on Conv.
 
-    @property
-    def has_cuda(self) -> bool:
-        return self.activation is None
-
     def as_convolution(self, node: Apply) -> Convolution:
         return Convolution(
             roles=self.roles,
-            has_bias=len(node.inputs) > 2 and self.shape_index(node.inputs) is None,
+            epilogue=self._epilogue(node),
             stride=self.stride,
             dilation=self.dilation,
             groups=self.groups,
@@ -82,6 +78,10 @@ class ConvOp(WindowOp):
             specimen=self._specimen,
         )
 
+    def _epilogue(self, node: Apply) -> "ConvOp | None":
+        has_bias = len(node.inputs) > 2 and self.shape_index(node.inputs) is None
+        return self.changed(operation="conv_epilogue") if has_bias or self.activation else None
+
     def _specimen(self) -> "ConvOp":
         ones = (1,) * self.rank
         window = {"stride": ones, "dilation": ones, "padding": ((1, 1),) * self.rank}
@@ -90,6 +90,7 @@ class ConvOp(WindowOp):
             function="conv",
             padding_mode="explicit",
             groups=min(self.groups, 2),
+            activation=None,
             **window,
         )
 

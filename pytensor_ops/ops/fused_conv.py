@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from pytensor.graph.basic import Apply
+
 from pytensor_ops.ops._base import with_props
-from pytensor_ops.ops.conv import Conv
+from pytensor_ops.ops.conv import Conv, ConvOp
 
 
 @with_props
@@ -11,10 +13,15 @@ class FusedConv(Conv):
     """x, w, [bias], [an array like y, which is added] -> then(total)"""
 
     operation = "fused_conv"
-    has_cuda = False
 
     then: str = "none"  # One of kKindNames in common_src/ops/activations.h.
     parameter: float = 0.0
+
+    def _epilogue(self, node: Apply) -> ConvOp:
+        return self.changed(operation="fused_conv_epilogue")
+
+    def _specimen(self) -> ConvOp:
+        return super()._specimen().relative(Conv)
 
     def gradients(self, inputs: Any, upstream: Any) -> Any:
         raise NotImplementedError("take gradients of the graph, and not of a compiled function")

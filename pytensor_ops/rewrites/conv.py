@@ -19,7 +19,7 @@ from pytensor_ops.ops.pool import MaxPool, MaxPoolGrad
 def private_conv(fgraph: FunctionGraph, y: TensorVariable) -> Conv | None:
     """The convolution that gives y, if that has one use and nothing folded in after its sum."""
     op = y.owner.op if y.owner and len(fgraph.clients[y]) == 1 else None
-    return op if type(op) is Conv and op.device == "cpu" and not op.activation else None
+    return op if type(op) is Conv and not op.activation else None
 
 
 def _instead_of(node: Apply, result: TensorVariable) -> Sequence[Variable]:
@@ -65,6 +65,6 @@ def po_rectify_before_unpooling(fgraph: FunctionGraph, node: Apply) -> Sequence[
     return _instead_of(node, dy.owner.op(node.op(pool.outputs[0], upstream), positions, shape))
 
 
-# After cuda_ops, as the CUDA kernels fold no activation, and before a ReLU joins PyTensor's loops.
+# Before a ReLU joins PyTensor's loops.
 _rewrites = in2out(po_fold_bias, po_fold_activation, po_rectify_before_unpooling)
 optdb.register("po_fuse_conv", _rewrites, "fast_run", position=48.6)

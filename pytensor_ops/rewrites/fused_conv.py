@@ -1,4 +1,4 @@
-"""Gives a convolution the residual sum and the activation after it, for the "NATIVE" mode."""
+"""Gives a convolution the residual sum and the activation after it, in "NATIVE" and on a GPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from pytensor_ops.ops.fused_conv import FusedConv
 from pytensor_ops.ops.gelu import Gelu
 from pytensor_ops.rewrites.activations import activation_props
 from pytensor_ops.rewrites.constant_norm import po_fold_norm
-from pytensor_ops.rewrites.conv import private_conv
+from pytensor_ops.rewrites.conv import po_fold_bias, private_conv
 
 
 def _instead_of(node: Apply, op: FusedConv, inputs: list[Variable]) -> Sequence[Variable]:
@@ -47,8 +47,8 @@ def po_fold_any_activation(fgraph: FunctionGraph, node: Apply) -> Sequence[Varia
 
 
 # PyTensor would make each sum of a residual stream again from all the terms before it.
-_first = in2out(po_fold_norm, po_fold_residual)
-optdb.register("po_fold_residual", _first, "po_native", position=0.026)
+_first = in2out(po_fold_bias, po_fold_norm, po_fold_residual)
+optdb.register("po_fold_residual", _first, "po_native", "cuda_ops", position=0.026)
 # After a bias and a ReLU alone, which every method takes itself, and after the norms' own fusion.
 _rewrites = in2out(po_fold_residual, po_fold_any_activation)
-optdb.register("po_finish_conv", _rewrites, "po_native", position=48.66)
+optdb.register("po_finish_conv", _rewrites, "po_native", "cuda_ops", position=48.66)

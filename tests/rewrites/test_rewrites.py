@@ -82,5 +82,5 @@ def small_network(x, w, bias, dense):
 def test_a_network_on_each_linker(linker, rng):
     values = [*operands((2, 11, 6, 8), (4, 11, 3, 3), "float64"), rng.standard_normal((24, 50))]
     ops = compare(small_network, values, linker.mode)
-    on_cpu = linker.device == "cpu"
-    assert ("MatMul" in ops) == (ops["Conv"].activation == "relu") == on_cpu
+    assert ("MatMul" in ops) == (linker.device == "cpu")
+    assert ops["Conv"].activation == "relu"

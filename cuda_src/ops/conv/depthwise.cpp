@@ -20,7 +20,7 @@ Depthwise<T> describe(const conv::Problem& p, bool backward, const Operands<T>& 
   const int written = backward ? inputs : outputs;
   Depthwise<T> conv{};
   conv.source = arrays.source, conv.other = arrays.other;
-  conv.bias = arrays.bias, conv.result = arrays.result;
+  conv.epilogue = arrays.epilogue, conv.result = arrays.result;
   conv.slide = slide_of<int>(p.window, last ? written : 1);
   conv.batch = p.batch, conv.taps = volume(p.window, &WindowAxis::kernel);
   conv.multiplier = divisor<int>(p.out_channels), conv.planes = divisor<int>(last ? 1 : written);

@@ -5,6 +5,7 @@
 // gradient a block sums some taps of some channels over a part of the positions.
 #include "cuda_src/device/window.cuh"
 #include "cuda_src/ops/conv/depthwise.h"
+#include "cuda_src/ops/conv/epilogue.cuh"
 
 namespace po::cuda {
 
@@ -37,11 +38,18 @@ __global__ void __launch_bounds__(kThreads)
         add(channel, tap, first + offset * p.in_place);
       });
     }
-    const T bias = p.bias ? p.bias[channel] : 0;
+    const T bias = p.epilogue.bias ? p.epilogue.bias[channel] : 0;
     const int at = plane * (Backward ? p.in_channel : p.out_channel) + place.offset;
+    PO_EACH_REPEAT(r) sums[r] += bias;
+    if constexpr (!Backward) {
+      if (p.epilogue.added) {
+        PO_EACH_REPEAT(r) sums[r] += p.epilogue.added[samples[r] * p.out_sample + at];
+      }
+      activate_all(p.epilogue.activation, sums);
+    }
     PO_EACH_REPEAT(r) {
       if (r >= samples.count) break;
-      p.result[samples[r] * (Backward ? p.in_sample : p.out_sample) + at] = sums[r] + bias;
+      p.result[samples[r] * (Backward ? p.in_sample : p.out_sample) + at] = sums[r];
     }
   });
 }

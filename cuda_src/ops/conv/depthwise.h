@@ -12,8 +12,9 @@ namespace po::cuda {
 // Each input channel has `multiplier` output channels of its own.
 template <class T>
 struct Depthwise {
-  const T *source, *other, *bias;
+  const T *source, *other;
   T* result;
+  ConvEpilogue<T> epilogue;
   // Its `inner` and blocks are those of the array that the threads follow.
   Slide<int> slide;
   int batch, taps;
@@ -49,10 +50,17 @@ class Session;
 // `other` is the weights, or for their gradient dy.
 template <class T>
 struct Operands {
-  const T *source, *other, *bias;
+  const T *source, *other;
   T* result;
   i64 result_size;
+  ConvEpilogue<T> epilogue = {};
 };
+
+// Whether the layer has at most two spatial axes.
+inline bool is_flat(const conv::Problem& problem) {
+  const WindowAxis& z = problem.window[0];
+  return z.in == 1 && z.out == 1 && z.kernel == 1 && z.before == 0;
+}
 
 bool is_depthwise(const conv::Problem& problem);
 

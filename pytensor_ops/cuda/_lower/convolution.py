@@ -10,7 +10,7 @@ from pytensor.graph.basic import Apply
 
 from pytensor_ops.cuda import _arrays, _cudnn, _device
 from pytensor_ops.cuda._arrays import DeviceArray, empty
-from pytensor_ops.cuda._generated import Map, Shape, mapping
+from pytensor_ops.cuda._generated import Shape
 from pytensor_ops.cuda._libraries import Choice, Failure, LibraryError, self_check
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Convolution
@@ -18,6 +18,7 @@ from pytensor_ops.program._arrays import copy, dense, transpose
 
 # cuDNN's kernels may load vectors.
 _ALIGNMENT = 16
+_FEW_CHANNELS = 4  # In a group.
 _DIRECTIONS = {"xwy": _cudnn.FORWARD, "ywx": _cudnn.DATA, "xyw": _cudnn.FILTER}
 
 
@@ -56,7 +57,7 @@ def problem_of(
 
 
 class _Layer:
-    """A node on cuDNN. Calling it raises LibraryError if cuDNN refuses."""
+    """A node's plain sums on cuDNN. Calling it raises LibraryError if cuDNN refuses."""
 
     def __init__(self, node: Apply, tf32: bool = False) -> None:
         self.tf32 = tf32
@@ -75,7 +76,7 @@ class _Layer:
             return str(error)
 
     def __call__(self, inputs: Sequence[Any], shape: Shape) -> DeviceArray:
-        conv, (a, b, *rest) = self.conv, inputs
+        conv, (a, b, *_) = self.conv, inputs
         plan = self.plan(a.dtype, a.shape, b.shape, shape)
         if isinstance(plan, str):
             raise LibraryError(plan)
@@ -85,15 +86,23 @@ class _Layer:
             b = transpose(b, self.turn)
         a, b = (copy(x) if x.pointer % _ALIGNMENT else dense(x) for x in (a, b))
         plan(*((b, a) if self.direction is _cudnn.DATA else (a, b)), result)
-        if conv.has_bias:
-            bias = rest[0] if conv.channels_last else transpose(rest[0], [0, *"x" * self.rank])
-            _add_bias(a.dtype)(shape, [result, bias])
         return transpose(result, self.turn_back) if turned else result
 
 
-@cache
-def _add_bias(dtype: np.dtype) -> Map:
-    return mapping("AddBias", (dtype.name,) * 2, (), "a0 += a1;")
+def _epilogue(node: Apply, conv: Convolution, own_kernels: Any) -> Any:
+    """From the plain sums and the node's later inputs to its outputs, in at most one pass."""
+    if conv.epilogue is None:
+        return lambda sums, *rest: [sums]
+    like = node.outputs[0].type
+    return own_kernels(Apply(conv.epilogue, [like(), *node.inputs[2:]], [like()]))
+
+
+def _suits_our_kernels(conv: Convolution, shapes: Sequence[Shape]) -> bool:
+    """cuDNN's deterministic algorithms are poor at depthwise layers, and at the weight gradient
+    of one with few input channels."""
+    outputs, inputs, *_ = _channels_first(conv, "w", shapes[conv.roles.index("w")])
+    is_depthwise = conv.groups > 1 and inputs == 1 and outputs <= _FEW_CHANNELS * conv.groups
+    return is_depthwise or (conv.roles[2] == "w" and inputs <= _FEW_CHANNELS)
 
 
 class _Specimen(NamedTuple):
@@ -134,18 +143,22 @@ def with_cudnn(
 ) -> Callable[..., list[Any]]:
     """`own_kernels(node)` makes the call that serves where cuDNN does not."""
     op, ours, layer = node.op, own_kernels(node), _Layer(node, tf32)
-    specimen = _specimen_of(layer.conv)
+    specimen, finish = _specimen_of(layer.conv), _epilogue(node, layer.conv, own_kernels)
     checked: dict[_device.Gpu, Failure | None] = {}
 
     def run(*inputs: Any) -> list[Any]:
-        [shape], (a, b, *_) = ours.shapes(inputs), inputs
-        if 0 in (*shape, *a.shape, *b.shape) or not _cudnn.LIBRARY.is_chosen(choice):
+        [shape], (a, b, *rest) = ours.shapes(inputs), inputs
+        if (
+            0 in (*shape, *a.shape, *b.shape)
+            or (choice == "auto" and _suits_our_kernels(layer.conv, [a.shape, b.shape, shape]))
+            or not _cudnn.LIBRARY.is_chosen(choice)
+        ):
             return ours(*inputs)
         if a.gpu not in checked:
             checked[a.gpu] = _check_cudnn(a.gpu, specimen, a.dtype, own_kernels)
         if _cudnn.LIBRARY.passes(choice, checked[a.gpu]):
             try:
-                return [layer(inputs, shape)]
+                return finish(layer(inputs, shape), *rest)
             except LibraryError as error:
                 refusal = f"{op.function}: cuDNN refuses a convolution ({error})"
                 _cudnn.LIBRARY.give_way(choice, refusal)
