@@ -7,6 +7,8 @@
 #include "cuda_src/ops/channel_sum.h"
 #include "cuda_src/ops/conv/depthwise.h"
 #include "cuda_src/ops/conv/layer.h"
+#include "cuda_src/ops/conv/stem.h"
+#include "cuda_src/ops/conv/strips.h"
 
 namespace po::cuda {
 namespace {
@@ -243,6 +245,13 @@ void convolve_layer(Session& session, const Problem& p, Direction direction,
   const bool narrow =
       fits_int(p.window, p.batch * p.groups * std::max(p.in_channels, p.out_channels)) &&
       weights <= kMostIntElements;
+  if constexpr (kSame<T, float>) {
+    if (narrow && is_depthwise(p) && suits_strips(p)) {
+      return convolve_by_strips(session, p, direction, arrays);
+    }
+    const bool may_be_stem = narrow && direction == Direction::kForward && overrides.conv_tile < 0;
+    if (may_be_stem && !is_depthwise(p) && convolve_stem(session, p, arrays)) return;
+  }
   if (narrow && is_depthwise(p)) return convolve_depthwise(session, p, direction, arrays);
   narrow ? multiply<int>(session, p, direction, arrays)
          : multiply<i64>(session, p, direction, arrays);

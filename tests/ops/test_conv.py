@@ -49,11 +49,22 @@ LARGE = {
 
 
 def other_graphs(dtype):
-    def depthwise(x, w):
-        y = po.conv1d(x, w)
-        return [y, *pytensor.grad(y.sum(), [x, w])]
+    def layer(x, w, bias, **options):
+        def build(*inputs):
+            y = getattr(po, f"conv{len(x) - 2}d")(*inputs, **options)
+            return [y, *pytensor.grad(None, inputs, known_grads={y: y})]
 
-    yield graph_of(depthwise, *np.ones((2, 1, 1, 300), dtype))
+        return graph_of(build, *(np.ones(shape, dtype) for shape in (x, w, bias)))
+
+    yield layer((1, 1, 300), (1, 1, 300), 1)  # Depthwise.
+    yield layer((1, 300, 2), (5, 300, 1), 5)  # A split sum with a bias.
+    if dtype == "float32":
+        yield layer((1, 1, 520), (16, 1, 9), 16)  # A stem.
+        yield layer((1, 1, 5, 5), (1, 1, 5, 5), 1)
+        for stride in (1, 2):
+            strips = partial(layer, bias=4, groups=4, stride=stride, padding=1)
+            yield from (strips((1, 4, 3, width), (4, 1, 3, 3)) for width in (3, 4))
+            yield strips((1, 3, 3, 4), (3, 3, 1, 4), channels_last=True)
 
 
 def check(backend, name, x, w, bias=None, force=None, **options):

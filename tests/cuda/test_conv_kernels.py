@@ -1,0 +1,141 @@
+"""The convolution kernels for particular shapes: strips, stems and packed channel sums."""
+
+from contextlib import contextmanager
+from functools import cache, partial
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+
+import pytensor_ops as po
+from pytensor_ops.cuda import _kernels
+from pytensor_ops.ops.conv import ChannelSum
+from tests.support import gpu, reference
+from tests.support.backends import CUDA, TOLERANCE, assert_close, symbols
+
+pytestmark = pytest.mark.cuda
+OURS = po.cuda.mode(strict=True, cudnn=False)
+each_layout = pytest.mark.parametrize("last", [False, True])
+
+
+@contextmanager
+def launching(*functions):
+    before = _kernels.all_kernels()
+    yield
+    ran = [k.expression for k in set(_kernels.all_kernels()) - set(before)]
+    assert set(functions) <= {name.split("<")[0].removeprefix("po::cuda::") for name in ran}, ran
+
+
+def operands(rng, last, x, w):
+    x, w, bias = (rng.standard_normal(shape, "float32") for shape in (x, w, w[0]))
+    if last:
+        x, w = np.moveaxis(x, 1, -1).copy(), np.moveaxis(w, (0, 1), (-1, -2)).copy()
+    return x, w, bias
+
+
+def check(rng, last, x, w, **options):
+    values, options = operands(rng, last, x, w), options | {"channels_last": last}
+    y, pullback = reference.conv(*values, **options)
+    dy = rng.standard_normal(y.shape, "float32")
+    function = CUDA.compile_pass(partial(getattr(po, f"conv{len(x) - 2}d"), **options), values)
+    first, second = gpu.calls(function, *values, dy, variants=[{}, {"reverse": True}])
+    for result, again, expected in zip(first, second, [y, *pullback(dy)], strict=True):
+        assert_close(result, expected, TOLERANCE["float32"])
+        assert result.tobytes() == again.tobytes()
+
+
+@each_layout
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    ("x", "padding", "flip"),
+    [
+        ((3, 4, 41, 24), 1, False),  # Rows of packs, and a weight gradient in parts.
+        ((2, 44, 9, 7), 1, True),
+        ((2, 8, 10, 8), "same", False),
+        ((1, 4, 8, 5), ((2, 0), (0, 3)), True),
+    ],
+)
+def test_strips(rng, last, stride, x, padding, flip):
+    with launching("depthwise_strips", "depthwise_strips_weight"):
+        check(rng, last, x, (x[1], 1, 3, 3), groups=x[1], stride=stride, padding=padding, flip=flip)
+
+
+@pytest.mark.parametrize("padding", [2, (0, 4)])
+def test_strips_of_5x5(rng, padding):
+    with launching("depthwise_strips", "depthwise_strips_weight"):
+        check(rng, False, (2, 3, 9, 6), (3, 1, 5, 5), groups=3, padding=padding)
+
+
+def test_an_infinity_reaches_only_the_taps_that_read_it():
+    x, w = inputs = symbols(values := np.ones((2, 1, 1, 5, 5), "float32"))
+    function = CUDA.function(inputs, pytensor.grad(po.conv2d(x, w[:, :, :3, :3]).sum(), w))
+    values[0, 0, 0, 4, 4] = np.inf
+    with launching("depthwise_strips_weight"):
+        assert np.argwhere(~np.isfinite(function(*values))).tolist() == [[0, 0, 2, 2]]
+
+
+@each_layout
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((2, 3, 23, 39), (28, 3, 3, 3), dict(padding=1)),
+        ((1, 2, 45, 44), (44, 2, 5, 3), dict(stride=(2, 3), padding=((3, 1), 2), flip=True)),
+        ((1, 4, 22, 26), (16, 4, 2, 3), dict(dilation=(3, 2), padding=(1, 0))),
+        ((2, 1, 2000), (16, 1, 20), dict(stride=4)),
+    ],
+)
+def test_stems(rng, last, x, w, options):
+    with launching("conv_stem"):
+        check(rng, last, x, w, **options)
+
+
+@cache
+def fused_layer(last, groups):
+    """A layer's output with its whole epilogue, and its weight gradient.
+
+    Each input is sliced on the GPU from `start` on, and so can lie at any address.
+    """
+    start, flat = pt.lscalar(), [pt.fvector() for _ in range(4)]
+    shapes = [pt.tensor(dtype="int64", shape=(rank,)) for rank in (4, 4, 1, 4)]
+    x, w, bias, added = (v[start:].reshape(s) for v, s in zip(flat, shapes, strict=True))
+    y = po.conv2d(x, w, bias, padding=1, groups=groups, channels_last=last)
+    outputs = [po.elu(y + added), *pytensor.grad(None, [w, bias], known_grads={y: added})]
+    function = pytensor.function([start, *flat, *shapes], outputs, mode=OURS)
+    return lambda start, values: function(
+        start, *(np.pad(v.ravel(), (start, 0)) for v in values), *(v.shape for v in values)
+    )
+
+
+@each_layout
+@pytest.mark.parametrize(
+    ("x", "w", "kernel"),
+    [
+        ((2, 4, 9, 8), (4, 1, 3, 3), "depthwise_strips"),
+        ((2, 4, 9, 7), (4, 1, 3, 3), "depthwise_strips"),
+        ((1, 3, 16, 16), (28, 3, 3, 3), "conv_stem"),
+        ((1, 40, 2, 2), (8, 40, 3, 3), "finish_conv"),
+    ],
+)
+def test_the_epilogue_gives_the_same_bits_at_any_address(rng, last, x, w, kernel):
+    groups, values = x[1] // w[1], operands(rng, last, x, w)
+    y, _ = reference.conv(*values, padding=1, groups=groups, channels_last=last)
+    added = rng.standard_normal(y.shape, "float32")
+    with launching(kernel):
+        first, second = (fused_layer(last, groups)(start, [*values, added]) for start in (0, 1))
+    total = y + added
+    assert_close(first[0], np.where(total > 0, total, np.expm1(total)), TOLERANCE["float32"])
+    assert [v.tobytes() for v in first] == [v.tobytes() for v in second]
+
+
+@each_layout
+@pytest.mark.parametrize(
+    "shape",
+    [(70, 3, 12), (70, 5, 7), (30, 2, 1100), (3, 9, 4), (2, 2, 1300), (2100, 2, 40), (0, 4, 4)],
+)
+def test_channel_sums(rng, dtype, last, shape):
+    # Whole numbers have exact sums, so a single wrong term shows.
+    x = rng.integers(-9, 9, shape).astype(dtype)
+    inputs = symbols([x])
+    function = CUDA.function(inputs, ChannelSum(function="conv", channels_last=last)(*inputs))
+    np.testing.assert_array_equal(function(x), x.sum((0, 1 if last else 2)))
