@@ -49,13 +49,14 @@ class Plain(Layers):
 
     sigmoid, concatenate = staticmethod(pt.sigmoid), staticmethod(pt.concatenate)
 
-    def __init__(self) -> None:
+    def __init__(self, shared: Any = pytensor.shared) -> None:
         super().__init__()
+        self.shared = shared
         self.parameters: list[Any] = []
         self.updates: dict[Any, Any] = {}
 
     def parameter(self, value: np.ndarray) -> Any:
-        self.parameters.append(pytensor.shared(value, shape=value.shape))
+        self.parameters.append(self.shared(value, shape=value.shape))
         return self.parameters[-1]
 
     def shape(self, x: Any) -> tuple[int, ...]:
@@ -81,7 +82,7 @@ class Plain(Layers):
         return x * weight + bias
 
     def running(self, channels: int) -> list[Any]:
-        return [pytensor.shared(np.full(channels, v, "float32"), shape=(channels,)) for v in (0, 1)]
+        return [self.shared(np.full(channels, v, "float32"), shape=(channels,)) for v in (0, 1)]
 
     def batch_norm(self, x: Any) -> Any:
         y, mean, variance = self._normalised(x, (0, 2, 3))

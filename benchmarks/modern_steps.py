@@ -25,13 +25,13 @@ def _our_adamw(loss: Any, parameters: list[Any]) -> dict[Any, Any]:
     return po.optim.adamw(gradients, parameters, RATE, weight_decay=DECAY)
 
 
-def _plain_adamw(loss: Any, parameters: list[Any]) -> dict[Any, Any]:
+def _plain_adamw(loss: Any, parameters: list[Any], shared: Any) -> dict[Any, Any]:
     gradients = pytensor.grad(loss, parameters)
     norm = pt.sqrt(pt.add(*((g * g).sum() for g in gradients)))
-    factor, step = pt.minimum(1, CLIP / (norm + 1e-6)), pytensor.shared(np.float32(1))
+    factor, step = pt.minimum(1, CLIP / (norm + 1e-6)), shared(np.float32(1))
     updates, corrections = {step: step + 1}, [1 - beta**step for beta in (0.9, 0.999)]
     for w, g in zip(parameters, gradients, strict=True):
-        m, v = (pytensor.shared(np.zeros(w.type.shape, w.dtype), shape=w.type.shape) for _ in "mv")
+        m, v = (shared(np.zeros(w.type.shape, w.dtype), shape=w.type.shape) for _ in "mv")
         g = g * factor
         updates[m], updates[v] = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
         direction = updates[m] / corrections[0] / (pt.sqrt(updates[v] / corrections[1]) + 1e-8)
@@ -42,12 +42,12 @@ def _plain_adamw(loss: Any, parameters: list[Any]) -> dict[Any, Any]:
 def ours(network: Network, plain: bool = False, mode: Any = "NATIVE") -> Callable[[], float]:
     with pytensor.config.change_flags(floatX="float32"):
         images = pt.tensor(shape=network.images)
-        labels, layers = (
-            pt.tensor(dtype="int64", shape=network.labels),
-            Plain() if plain else Ours(),
-        )
+        labels = pt.tensor(dtype="int64", shape=network.labels)
+        shared = pytensor.shared if mode == "NATIVE" else po.shared
+        layers = (Plain if plain else Ours)(shared)
         loss = po.sparse_softmax_cross_entropy(network.build(layers, images), labels, axis=1).mean()
-        updates = (_plain_adamw if plain else _our_adamw)(loss, layers.parameters) | layers.updates
+        optimiser = partial(_plain_adamw, shared=shared) if plain else _our_adamw
+        updates = optimiser(loss, layers.parameters) | layers.updates
         step = pytensor.function([images, labels], loss, updates=updates, mode=mode)
     batch = batch_for(network)
     return lambda: float(step(*batch))

@@ -51,6 +51,7 @@ pytensor.config.on_shape_error = "raise"
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need 11 GB")
+    parser.addoption("--long", action="store_true", help="also run those that take many minutes")
     parser.addoption("--gpu", action="store_true", help="run CUDA on a card, not the simulator")
     parser.addoption("--package-in", default="", help="fail unless the library is from this folder")
 
@@ -95,7 +96,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.once)
         if is_slow(item):
             item.add_marker(pytest.mark.slow)
-    left_out = [] if config.getoption("--huge") else ["huge"]
+    left_out = [mark for mark in ("huge", "long") if not config.getoption(f"--{mark}")]
     left_out += ["simulator"] if config.getoption("--gpu") else []
     left_out += (
         [] if config.getoption("--gpu") and "CUDA_SIM_KERNELS" not in os.environ else ["card"]
