@@ -17,7 +17,7 @@ REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml",
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
 .PHONY: build demo test test-slow sanitize stress portability notebooks pymc-notebook
-.PHONY: bench bench-drop-in bench-cliffs bench-pymc
+.PHONY: bench bench-drop-in bench-cliffs bench-pymc bench-host
 .PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -58,6 +58,10 @@ bench: $(VENV)/.built $(VENV)/.extra-bench
 
 bench-cliffs: $(VENV)/.built $(VENV)/.extra-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/cliffs.py $(ARGS)
+
+bench-host: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
+	CUDA_SIM_DRY=1 CUDA_SIM_MEMORY=16000000000 PYTHON=$(BIN)/python tests/cuda_sim/run \
+	  $(BIN)/python benchmarks/gpu_host.py
 
 # These two need Python 3.12 or newer, as PyMC does.
 bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in

@@ -1,0 +1,59 @@
+"""`make bench-host`: the host's time in a steady GPU step, on the simulator with no kernel running.
+
+These are not GPU timings, and a real driver's calls would add to them.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import demo_step
+import modern_steps
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from measure import processor
+from modern_networks import NETWORKS
+
+import pytensor_ops as po
+
+
+def microseconds(step: Callable[[], object]) -> float:
+    times = []
+    for _ in range(203):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times[3:])
+
+
+def perceptron(layers: int, mode: object, dropout: bool = False) -> Callable[[], object]:
+    """Each layer has four arrays: its weights, and Adam's two averages and count."""
+    h = x = pt.fmatrix()
+    weights = [po.shared(np.eye(8, dtype="float32")) for _ in range(layers)]
+    state = rng = pt.random.shared_rng(seed=0)
+    for w in weights:
+        h = po.relu(h @ w)
+        if dropout:
+            rng, h = po.dropout(h, 0.1, rng)
+    updates = po.optim.adam(loss := h.sum(), weights) | ({state: rng} if dropout else {})
+    step, batch = pytensor.function([x], loss, updates=updates, mode=mode), np.ones((4, 8), "f4")
+    return lambda: step(batch)
+
+
+def main() -> None:
+    steps: dict[str, Callable[..., Callable[[], object]]] = {
+        "the demo's": lambda mode: demo_step.ours(demo_step.demo.BATCH, mode),
+        "ResNet-18": lambda mode: modern_steps.ours(NETWORKS["ResNet-18"], mode=mode),
+        "2 layers, 8 arrays": lambda mode: perceptron(2, mode),
+        "52 layers, 208 arrays": lambda mode: perceptron(52, mode),
+        "the same, each with dropout": lambda mode: perceptron(52, mode, dropout=True),
+    }
+    print(f"{processor()}\n\n| step | as a graph, us | step by step, us |\n{'| --- ' * 3}|")
+    for name, build in steps.items():
+        times = [microseconds(build(po.cuda.mode(strict=True, replay=r))) for r in (True, False)]
+        print(f"| {name} | {times[0]:.0f} | {times[1]:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
