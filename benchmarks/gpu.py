@@ -1,6 +1,7 @@
 """The GPU benchmark: whole training steps, and then single passes, beside PyTorch's.
 
-Rows come in order of importance, with torch.compile's last, as compiling takes most of the time.
+Each table gives both sides the same precision. Rows come in order of importance, with
+torch.compile's last, as compiling takes most of the time.
 """
 
 import argparse
@@ -34,7 +35,12 @@ def cells(times: dict[str, float], peers: list[Peer]) -> list[str]:
 
 def table(kind: str, rows: dict[str, Timer], setup: Setup, peers: list[Peer], end: float) -> bool:
     """Whether every row that was timed agrees. One that fails does not stop the others."""
-    titles = [kind, "our kernels", "with cuDNN", *dict.fromkeys(peer.title for peer in peers)]
+    titles = [
+        f"{kind}, {setup.precision} precision",
+        "our kernels",
+        "with cuDNN",
+        *dict.fromkeys(peer.title for peer in peers),
+    ]
     print(f"\n| {' | '.join(titles)} |\n{'| --- ' * len(titles)}|")
     failures = []
     for name, timer in rows.items():
@@ -57,15 +63,17 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="tiny, with PyTorch on the CPU")
     options = parser.parse_args()
     end, setup = time.monotonic() + options.seconds, Setup.find(options.rehearse)
-    tables = {"training step": gpu_steps.rows(setup), "pass": gpu_passes.rows(setup)}
-    if unknown := set(options.only).difference(*tables.values()):
+    setups = [setup, setup._replace(precision="tf32")]
+    tables = [("training step", gpu_steps.rows(s), s) for s in reversed(setups)]
+    tables += [("pass", gpu_passes.rows(s), s) for s in setups]
+    if unknown := set(options.only).difference(*(rows for _, rows, _ in tables)):
         parser.error(f"unknown: {', '.join(unknown)}")
     print(f"{po.cuda.devices()[0].name}, float32, in ms, with PyTorch's time over ours. {setup}")
     passed = True
     for peers in [EAGER, COMPILED] if setup.device else [[]]:
-        for kind, rows in tables.items():
+        for kind, rows, own in tables:
             if chosen := {n: row for n, row in rows.items() if n in (options.only or rows)}:
-                passed &= table(kind, chosen, setup, peers, end)
+                passed &= table(kind, chosen, own, peers, end)
     sys.exit(0 if passed else 1)
 
 

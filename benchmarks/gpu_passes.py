@@ -26,14 +26,14 @@ ROUNDS = 15
 REHEARSED = "lenet2", "pool3s1", "lrn2", "crop_digits"
 
 
-def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, cudnn: Any) -> Pass:
+def ours(work: Workload, inputs: list[np.ndarray], upstream: np.ndarray, **options: Any) -> Pass:
     values = [*inputs, upstream]
     *symbols, cotangent = every = [pt.tensor(dtype=v.dtype.name, shape=v.shape) for v in values]
     output = our_output(work, symbols)
     outputs = [output, *pytensor.grad(None, symbols, known_grads={output: cotangent})]
-    function = pytensor.function(
-        every, outputs, mode=po.cuda.mode(strict=True, device_outputs=True, cudnn=cudnn)
-    )
+    # A graph would copy the inputs and outputs, and the host's time is hidden here anyway.
+    mode = po.cuda.mode(strict=True, device_outputs=True, replay=False, **options)
+    function = pytensor.function(every, outputs, mode=mode)
     return partial(function, *map(_arrays.upload, values))
 
 
@@ -57,20 +57,22 @@ def compare(work: Workload, setup: Setup, peers: list[Peer]) -> dict[str, float]
     inputs = make_inputs(work, "float32")
     upstream = make_upstream(work, inputs)
     with _device.gpu():
-        passes = {"ours": ours(work, inputs, upstream, False)}
+        passes = {"ours": ours(work, inputs, upstream, cudnn=False)}
         if work.family == "convolution":
-            passes["cudnn"] = ours(work, inputs, upstream, "auto")
+            passes["cudnn"] = ours(work, inputs, upstream, precision=setup.precision)
         results = {name: [array.get() for array in run()] for name, run in passes.items()}
         if not peers:
             results["the CPU"] = compile_pass(work, inputs, Mode("py"))(*inputs, upstream)
-        check_agreement(results, "float32")
+        check_agreement(results, "float32", setup.tolerance * (setup.precision == "tf32"))
         for peer in peers:
             from torch_pass import pytorch
 
             run = pytorch(work, inputs, upstream, peer.channels_last, setup.device, peer.compiled)
-            passes[peer.name] = run = peer.with_precision(run)
+            passes[peer.name] = run = peer.with_settings(run, setup.precision)
             theirs = [tensor.cpu().numpy() for tensor in run()]
-            check_agreement({"ours": results["ours"], peer.name: theirs}, "float32", peer.tolerance)
+            check_agreement(
+                {"ours": results["ours"], peer.name: theirs}, "float32", setup.tolerance
+            )
         rounds = range(1 if setup.rehearsal else ROUNDS)
         times = [[seconds(run, setup) for run in passes.values()] for _ in rounds]
     return dict(zip(passes, np.median(times, axis=0), strict=True))
@@ -82,4 +84,6 @@ def rows(setup: Setup) -> dict[str, Callable[..., dict[str, float]]]:
         return replace(work, shape=(batch, *work.shape[1:]))
 
     chosen = [work for work in STANDARD if work.name in REHEARSED or not setup.rehearsal]
+    if setup.precision == "tf32":  # It changes nothing else.
+        chosen = [work for work in chosen if work.family == "convolution"]
     return {work.name: partial(compare, resized(work)) for work in chosen}

@@ -7,41 +7,46 @@ from typing import Any, NamedTuple
 
 class Peer(NamedTuple):
     title: str
-    channels_last: bool
-    tf32: bool  # For convolutions, where it is PyTorch's default.
+    channels_last: bool = False
     compiled: bool = False
+    graphs: bool = False  # As torch.compile's mode "reduce-overhead".
 
     @property
     def name(self) -> str:
         return self.title + ", channels last" * self.channels_last
 
-    @property
-    def tolerance(self) -> float:
-        """TF32 keeps 10 bits of each factor."""
-        return 1e-2 if self.tf32 else 2e-4
-
-    def with_precision(self, run: Callable[[], Any]) -> Callable[[], Any]:
+    def with_settings(self, run: Callable[[], Any], precision: str) -> Callable[[], Any]:
         import torch
+        import torch._inductor.config
 
         def set_and_run() -> Any:
-            torch.backends.cudnn.allow_tf32 = self.tf32
+            torch.backends.cudnn.allow_tf32 = precision == "tf32"
+            torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+            if self.compiled:
+                torch._inductor.config.triton.cudagraphs = self.graphs
+                torch.compiler.cudagraph_mark_step_begin()
             return run()
 
         return set_and_run
 
 
-EAGER = [
-    Peer(title, channels_last, tf32)
-    for title, tf32 in [("PyTorch, full precision", False), ("PyTorch, TF32", True)]
-    for channels_last in (False, True)
-]
+EAGER = [Peer("PyTorch"), Peer("PyTorch", channels_last=True)]
 # It chooses its own memory format.
-COMPILED = [Peer("torch.compile, TF32", channels_last=False, tf32=True, compiled=True)]
+COMPILED = [
+    Peer("torch.compile with CUDA graphs", compiled=True, graphs=True),
+    Peer("torch.compile", compiled=True),
+]
 
 
 class Setup(NamedTuple):
     rehearsal: bool
     device: str | None  # PyTorch's.
+    precision: str = "full"  # For both sides.
+
+    @property
+    def tolerance(self) -> float:
+        """TF32 keeps 10 bits of each factor."""
+        return 1e-2 if self.precision == "tf32" else 2e-4
 
     @classmethod
     def find(cls, rehearsal: bool) -> "Setup":

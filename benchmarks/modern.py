@@ -20,7 +20,7 @@ def _step(name: str, contender: str) -> Callable[[], float]:
     from modern_torch import pytorch  # Here, so that our own fresh processes do without it.
 
     # torch.compile chooses its own layouts.
-    return pytorch(NETWORKS[name], contender == "torch-cl", contender == "compiled")
+    return pytorch(NETWORKS[name], contender == "torch-cl", compiled=contender == "compiled")
 
 
 def modern_start_seconds(name: str, contender: str) -> float:

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,9 @@ class TorchLayers(Layers):
     sigmoid, concatenate = staticmethod(torch.sigmoid), staticmethod(torch.cat)
     attention = staticmethod(F.scaled_dot_product_attention)
 
-    def __init__(self, memory_format: Any) -> None:
+    def __init__(self, memory_format: Any, device: str = "cpu") -> None:
         super().__init__()
+        self.device = device
         self.memory_format, self.tensors, self.taken = memory_format, [], None
 
     def _made(self, make: Callable[[], Any]) -> Any:
@@ -37,7 +39,7 @@ class TorchLayers(Layers):
         return tensor.contiguous(memory_format=self.memory_format) if value.ndim == 4 else tensor
 
     def parameter(self, value: np.ndarray) -> Any:
-        return self.laid_out(value).requires_grad_()
+        return self.laid_out(value).to(self.device).requires_grad_()
 
     def random(self, shape: tuple[int, ...], spread: float) -> Any:
         return self._made(lambda: Layers.random(self, shape, spread))
@@ -60,7 +62,7 @@ class TorchLayers(Layers):
 
     def batch_norm(self, x: Any) -> Any:
         size = x.shape[1]
-        running = self._made(lambda: torch.zeros(size)), self._made(lambda: torch.ones(size))
+        running = [self._made(partial(x.new_full, (size,), value)) for value in (0, 1)]
         return F.batch_norm(x, *running, *self.affine(size), training=True)
 
     def group_norm(self, x: Any, groups: int) -> Any:
@@ -121,12 +123,12 @@ def onnx_inference(network: Network) -> Callable[[], np.ndarray]:
 
 
 def pytorch(
-    network: Network, channels_last: bool = False, compiled: bool = False
+    network: Network, channels_last: bool = False, device: str = "cpu", compiled: bool = False
 ) -> Callable[[], float]:
-    layers = TorchLayers(torch.channels_last if channels_last else torch.contiguous_format)
+    layers = TorchLayers(torch.channels_last if channels_last else torch.contiguous_format, device)
     images, labels = map(layers.laid_out, batch_for(network))
     with torch.no_grad():
-        network.build(layers, images[:2])
+        network.build(layers, images[:2].to(device))
     parameters = [tensor for tensor in layers.tensors if tensor.requires_grad]
     optimiser = torch.optim.AdamW(parameters, RATE, weight_decay=DECAY, fused=True)
 
@@ -137,7 +139,7 @@ def pytorch(
 
     def step() -> float:
         layers.taken = 0
-        loss = forward(images, labels)
+        loss = forward(images.to(device), labels.to(device))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, CLIP)
         optimiser.step()
