@@ -27,6 +27,8 @@ class AlsoOnDevice:
         self._kind = kind
 
     def filter(self, value: Any, strict: bool = False, allow_downcast: bool | None = None) -> Any:
+        if isinstance(value, np.generic) and not strict and value.dtype == self._kind.dtype:
+            value = np.asarray(value)  # PyTensor would take long to see that this loses nothing.
         if (array := on_device(value)) is None:
             return self._kind.filter(value, strict=strict, allow_downcast=allow_downcast)
         interface, wanted = array.__cuda_array_interface__, self._kind.numpy_dtype

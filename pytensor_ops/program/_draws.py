@@ -74,4 +74,6 @@ def _copy_of(rng: np.random.Generator) -> np.random.Generator:
 def advanced(rng: np.random.Generator) -> list[Any]:
     """The generator's successor, and the key for Philox that it has given."""
     rng = _copy_of(rng)
+    if type(bits := rng.bit_generator) is np.random.PCG64:  # The same words, ten times sooner.
+        return [rng, bits.random_raw(2)]
     return [rng, rng.integers(2**64, size=2, dtype="uint64")]
