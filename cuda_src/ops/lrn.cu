@@ -6,21 +6,12 @@
 // A block stages some rows and a halo in shared memory, so that each direction is one pass over
 // the data. Rows run on from one sample into the next; with channels last a tile is therefore one
 // contiguous stretch. Each window is summed afresh, as a running sum would lose small values.
+//
+// lrn/narrow.cu takes the usual float32 layers, and these kernels all others.
 #include "cuda_src/operation.h"
+#include "cuda_src/ops/lrn/layer.h"
 
 namespace po::cuda {
-
-// The data is a matrix with a row for each (outer, channel), and `inner` columns.
-template <class T>
-struct Lrn {
-  const T *x, *dy;
-  T* result;
-  i64 rows, inner;
-  Divisor<i64> channels;
-  i64 below, above;  // Channel c sums the channels from c - below to c + above.
-  T gain, k;
-  T beta, beta_rest;  // The second is what rounding to T took off the first.
-};
 
 // Elements of a tile for each thread. Three tiles fill 36 KB of shared memory.
 template <class T>
@@ -82,6 +73,7 @@ __global__ void __launch_bounds__(kThreads)
   const int below = lrn.below, above = lrn.above, width = a.width, step = kThreads / width;
   const int first = Gradient ? below + above : below, last = first + a.own_rows;
   const int own_row = threadIdx.x / width, own_column = threadIdx.x % width;
+  const int channel_step = step % int(lesser<i64>(lrn.channels.value, kThreads + 1));
 
   for (i64 tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
     const i64 top = tile / a.column_tiles * a.own_rows - first;
@@ -94,12 +86,13 @@ __global__ void __launch_bounds__(kThreads)
     // Calls body(row, its place in a tile, the channels before it, and after it).
     const auto for_each_row = [&](int from, int to, const auto& body) {
       int row = greater(from, begin) + own_row;
+      i64 outer = top + row, c = peel(outer, lrn.channels);
 #pragma unroll 1
       for (to = lesser(to, end); row < to; row += step) {
-        i64 outer = top + row;
-        const i64 c = peel(outer, lrn.channels);
         body(row, row * width + own_column, int(lesser<i64>(c, kSize)),
              int(lesser<i64>(lrn.channels.value - 1 - c, kSize)));
+        c += channel_step;
+        if (c >= lrn.channels.value) c -= lrn.channels.value;
       }
     };
     const auto base_at = [&](int at, int before, int after) {
@@ -215,6 +208,9 @@ void normalise(Session& session, const po_call& call) {
     Lrn<T> a = describe<T>(session, call);
     a.gain = params.gain, a.k = params.k;
     a.beta = params.beta, a.beta_rest = params.beta - a.beta;
+    if constexpr (kSame<T, float>) {
+      if (launch_narrow_lrn(session, a)) return;
+    }
     launch_fused<Gradient>(session, a);
   });
 }

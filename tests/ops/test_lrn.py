@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pytensor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,10 +9,19 @@ from hypothesis import strategies as st
 import pytensor_ops as po
 from tests.support import reference
 from tests.support import strategies as some
+from tests.support.backends import graph_of
 from tests.support.family import family
 
 FAMILIES = [family("lrn", po.lrn, reference.lrn, (2, 6, 3), size=4, alpha=1.5, beta=0.6, k=1.2)]
 LARGE = {"lrn": (partial(po.lrn, alpha=1), (1, 20, 71, 53))}
+
+
+def other_graphs(dtype):
+    def both_ways(x):
+        return [y := po.lrn(x), pytensor.grad((y**2).sum(), x)]
+
+    for shape in [(1, 4), (1, 4, 16), (1, 4, 17)]:
+        yield graph_of(both_ways, np.ones(shape, dtype))
 
 
 def check(backend, x, **options):
