@@ -2,6 +2,8 @@
 //
 // Threads follow the array that they write, in memory order, so either layout is coalesced. The
 // backward pass gathers: an input visits the windows that hold it, and needs no atomics.
+//
+// pool/square.cu takes the usual 2-D windows in float32, and these kernels all others.
 #include "cuda_src/operation.h"
 
 namespace po::cuda {
@@ -48,13 +50,9 @@ struct PoolSelect {
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
-namespace po::cuda {
+#include "cuda_src/ops/pool/beats.cuh"
 
-// NaN wins, and otherwise an earlier value keeps its place. The GPU's own max drops NaN.
-template <class T>
-PO_DEVICE bool beats(T value, T best) {
-  return !(value <= best) && best == best;
-}
+namespace po::cuda {
 
 template <class T, class I>
 PO_DEVICE T divisor_of(const Pool<T, I>& p, const I (&o)[3]) {
@@ -207,12 +205,38 @@ __global__ void __launch_bounds__(kThreads) pool_select(const __grid_constant__ 
 
 #else
 #include "common_src/ops/pool.h"
+#include "cuda_src/ops/pool/square.h"
 
 namespace po::cuda {
 namespace {
 
 // Above this many real taps, a warp takes an output. Positions are then indices, not taps.
 constexpr i64 kMostTapsPerThread = 256;
+
+bool start_square(Session& session, const Pool<float, int>& p, Pooling kind, bool backward) {
+  const auto& [z, y, x] = p.slide.axes;
+  if (p.indices || z.in.value != 1 || z.out.value != 1 || z.kernel != 1) return false;
+  return launch_square_pool(session,
+                            {p.from, p.to, p.taps, y, x, p.outer, p.slide.inner.value,
+                             kind == Pooling::kAverage, p.count_padding, p.summed},
+                            backward);
+}
+
+// Whether a faster kernel has taken the place of the one with these arguments.
+template <class Arguments>
+bool start_square(Session&, const Arguments&) {
+  return false;
+}
+
+template <Pooling Kind>
+bool start_square(Session& session, const PoolForward<float, int, Kind>& a) {
+  return start_square(session, a.pool, Kind, false);
+}
+
+template <Pooling Kind>
+bool start_square(Session& session, const PoolBackward<float, int, Kind>& a) {
+  return start_square(session, a.pool, Kind, true);
+}
 
 // `x` is the larger array's shape: the input, or for a gradient the output.
 class Layer {
@@ -266,11 +290,17 @@ class Layer {
 
   template <class Arguments, class T, class I>
   void start(i64 threads) const {
-    launch(
-        session_, blocks_for(threads),
-        Arguments{{session_.input<T>(0), session_.output<T>(0), positions<std::uint8_t>(),
-                   positions<i64>(), slide_of<I>(problem_.window, inner_), I(outer_), I(threads),
-                   problem_.count == pool::Count::kPadded, problem_.count == pool::Count::kOne}});
+    const Pool<T, I> p{session_.input<T>(0),
+                       session_.output<T>(0),
+                       positions<std::uint8_t>(),
+                       positions<i64>(),
+                       slide_of<I>(problem_.window, inner_),
+                       I(outer_),
+                       I(threads),
+                       problem_.count == pool::Count::kPadded,
+                       problem_.count == pool::Count::kOne};
+    const Arguments arguments{p};
+    if (!start_square(session_, arguments)) launch(session_, blocks_for(threads), arguments);
   }
 
   Session& session_;

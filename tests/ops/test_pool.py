@@ -49,6 +49,17 @@ def other_graphs(dtype):
     for integers in (f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)):
         yield graph_of(lambda x: [po.max_pool1d(x, 2)], np.ones((1, 1, 2), integers))
 
+    def square_windows(x):
+        ys = [
+            po.max_pool2d(x, size, stride=stride, padding=(size - 1) // 2, channels_last=last)
+            for size, stride in [(2, 2), (3, 2), (3, 1), (5, 1)]
+            for last in (False, True)
+        ]
+        return [*ys, *(pytensor.grad(None, x, known_grads={y: y}) for y in ys)]
+
+    for shape in [(1, 3, 3, 4), (1, 3, 3, 3)]:
+        yield graph_of(square_windows, np.ones(shape, dtype))
+
 
 def check(backend, name, x, **options):
     ours = getattr(po, f"{name}{x.ndim - 2}d")

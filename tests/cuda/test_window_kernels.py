@@ -1,0 +1,80 @@
+"""The float32 kernels for the usual LRN, pooling and cropping, at the edges of their work."""
+
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+
+import pytensor_ops as po
+from pytensor_ops.cuda import _kernels
+from tests.support import gpu, reference
+from tests.support.backends import Backend
+
+pytestmark = pytest.mark.cuda
+# Without the variant for 64-bit indices, which takes the general kernels.
+USUAL = Backend("cuda", gpu.VARIANTS[:2])
+
+
+@contextmanager
+def launching(*names):
+    """Each name is in one kernel that runs, and no other kernel does."""
+    before = _kernels.all_kernels()
+    yield
+    ran = [a.expression for a, b in zip(_kernels.all_kernels(), before, strict=True) if a != b]
+    assert sorted(name for kernel in ran for name in set(names) if name in kernel) == sorted(names)
+    assert len(ran) == len(names), ran
+
+
+@pytest.mark.parametrize(("size", "beta"), [(5, 0.75), (2, 1), (8, 0.6), (9, 0.75)])
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((2, 36, 19), "lrn_walk<1"), ((2, 36, 20), "lrn_walk<4"), ((70, 20), "lrn_packed")],
+)
+def test_lrn(rng, shape, kernel, size, beta):
+    x = rng.standard_normal(shape, dtype="float32")
+    # At the ends of samples, where a window must stop.
+    x[0, -1].flat[0], x[1, 0].flat[-1] = np.nan, np.inf
+    options = dict(size=size, alpha=2, beta=beta)
+    with launching(kernel, kernel), np.errstate(invalid="ignore"):
+        USUAL.check(partial(po.lrn, **options), partial(reference.lrn, **options), x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "padding", "last"),
+    [
+        ((2, 2, 19, 8), 2, 2, (1, 0), False),
+        ((2, 2, 20, 12), 3, 2, ((2, 0), (1, 0)), False),
+        ((2, 3, 19, 12), 3, 1, 1, False),
+        ((2, 2, 35, 20), 5, 1, 2, False),
+        ((2, 19, 5, 8), 2, 2, 0, True),
+        ((2, 19, 6, 8), 3, 2, 1, True),
+        ((2, 19, 5, 8), 3, 1, 2, True),
+        ((2, 2, 35, 7), 2, 2, 1, False),
+        ((2, 2, 36, 8), 3, 2, 0, False),
+    ],
+)
+def test_square_pooling(rng, shape, size, stride, padding, last):
+    x = rng.standard_normal(shape, dtype="float32")
+    # Ties, NaNs, and windows whose best is no larger than the padding.
+    awkward = np.select([x > 1.8, x < 0.3], [np.nan, -np.inf], x.round()).astype(x.dtype)
+    window = dict(kernel_size=size, stride=stride, padding=padding, channels_last=last)
+    for name, values, options in [
+        ("max_pool", awkward, {}),
+        ("max_pool", x, dict(ceil_mode=True)),
+        ("avg_pool", x, dict(count_include_pad=False)),
+        ("avg_pool", x, dict(ceil_mode=True)),
+    ]:
+        pair = getattr(po, f"{name}2d"), getattr(reference, name)
+        with launching("pool_square", "pool_square"):
+            USUAL.check(*(partial(f, **window, **options) for f in pair), values)
+
+
+@pytest.mark.parametrize("layer", [po.lrn, partial(po.avg_pool2d, kernel_size=2)])
+def test_a_misaligned_view_gives_the_same_bits(rng, layer):
+    x = rng.standard_normal((2, 8, 4, 8), dtype="float32")
+    shifted = np.concatenate([x.ravel()[:1], x.ravel()])
+    backend = Backend("cuda-mode", gpu.VARIANTS[:1])
+    [aligned] = backend.run(layer, x)
+    [misaligned] = backend.run(lambda v: layer(v[1:].reshape(x.shape)), shifted)
+    assert aligned.tobytes() == misaligned.tobytes()
