@@ -13,14 +13,6 @@ constexpr i64 kMostPackedElements = kMostIntElements / 4;
 // Loads for each member of a team, where the team need not be larger.
 constexpr int kLoadsPerMember = 4;
 
-// These kernels have a block for each piece of work, and do not loop over their grid.
-Launch one_block_each(Session& session, i64 blocks) {
-  if (blocks > INT32_MAX) fail(PO_MEMORY_ERROR, "cannot launch ", blocks, " blocks");
-  Launch how = session.looping(1);
-  how.grid.x = blocks;
-  return how;
-}
-
 bool sets_are_rows(const norm::View& v) {
   return v.outer == 1 && v.inner == 1 && v.channels > v.groups && v.channels <= kMostIntLength;
 }

@@ -1,6 +1,8 @@
-// Padding and its gradient: a thread for each element of the result.
+// Padding and its gradient. In general a thread makes each element of the result. Small planes of
+// float32 go through shared memory instead, because padded rows are not aligned for wide loads.
 #include "common_src/ops/pad.h"
 #include "cuda_src/operation.h"
+#include "cuda_src/ops/staged_planes.h"
 
 namespace po::cuda {
 
@@ -12,6 +14,17 @@ struct Pad {
   I size;
   Divisor<I> inner, sizes[3];  // Of the result.
   pad::Axis<I> axes[3];
+  bool transposed;
+};
+
+// Shared memory holds the planes, and then where each row and column of the result is among them.
+struct PadPlanes {
+  PO_KERNEL("pad.cu", pad_planes);
+  const float* from;
+  float* to;
+  StagedPlanes planes;
+  Divisor<int> sizes[3], strides[3];  // The sizes of the result, and the strides of `from`.
+  pad::Axis<int> axes[3];
   bool transposed;
 };
 
@@ -45,6 +58,54 @@ __global__ void __launch_bounds__(kThreads, 2) pad_elements(const __grid_constan
   });
 }
 
+// Adds the padding of one axis to the elements that it copied. A thread takes a line of that axis.
+PO_DEVICE void fold_padding(float* staged, int count, const pad::Axis<int>& axis,
+                            const Divisor<int>& stride) {
+  if (axis.mode == pad::Mode::kZeros || axis.in == axis.out) return;
+#pragma unroll 1
+  for (int line = threadIdx.x; line * axis.out < count; line += kPlaneThreads) {
+    float* const first = staged + line + line / stride * stride.value * (axis.out - 1);
+#pragma unroll 1
+    for (int k = 0; k < axis.out - axis.in; ++k) {
+      const int o = k < axis.before ? k : k + axis.in;
+      first[(axis.before + axis.source(o)) * stride.value] += first[o * stride.value];
+    }
+  }
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kPlaneThreads) pad_planes(const __grid_constant__ PadPlanes a) {
+  constexpr int kNowhere = -(1 << 24);  // Keeps a sum of offsets negative.
+  const BlockPlanes block(a.planes);
+  float* const staged = block.stage(a.from);
+  const int width = a.sizes[2].value, rows = block.count * a.sizes[0].value * a.sizes[1].value;
+  int *const column_offsets = block.after_staged<int>(), *const row_offsets =
+                                                             column_offsets + width;
+  const auto offset = [&](int d, int at) {
+    const int source = a.transposed ? at + a.axes[d].before : a.axes[d].source(at);
+    return source < 0 ? kNowhere : source * a.strides[d].value;
+  };
+  for_each_in_block(width, [&](int i) { column_offsets[i] = offset(2, i); });
+  for_each_in_block(rows, [&](int row) {
+    int plane = row;
+    const int j = peel(plane, a.sizes[1]), k = peel(plane, a.sizes[0]);
+    row_offsets[row] = plane * a.planes.from_size + offset(0, k) + offset(1, j);
+  });
+  __syncthreads();
+  if (a.transposed) {
+#pragma unroll
+    for (int d = 0; d < 3; ++d) {
+      fold_padding(staged, block.count * a.planes.from_size, a.axes[d], a.strides[d]);
+    }
+  }
+  float* const to = a.to + block.first * a.planes.to_size;
+  for_each_in_block<4>(rows * width, [&](int index) {
+    int row = index;
+    const int column = peel(row, a.sizes[2]), at = row_offsets[row] + column_offsets[column];
+    to[index] = at < 0 ? 0 : staged[at];
+  });
+}
+
 }  // namespace po::cuda
 
 #else
@@ -63,7 +124,26 @@ void launch_pad(Session& session, const po_call& call) {
   launch(session, blocks_for(size), a);
 }
 
+bool launch_planes(Session& session, const po_call& call) {
+  const SpatialMap map(call);
+  if (!may_be_staged(call, map)) return false;
+  PadPlanes a{};
+  const i64 rows = map.to(0) * map.to(1);
+  a.planes = staged_planes(map), a.transposed = map.transposed;
+  const i64 words = a.planes.staged_words + map.to(2) + a.planes.per_block * rows;
+  if (words > kMostStagedWords) return false;
+  i64 stride = 1;
+  for (int d = kSpatialAxes - 1; d >= 0; stride *= map.from(d--)) {
+    a.sizes[d] = divisor<int>(map.to(d)), a.strides[d] = divisor<int>(stride);
+    a.axes[d] = pad::Params(call).axis<int>(map, d);
+  }
+  a.from = session.input<float>(0), a.to = session.output<float>(0);
+  launch_staged(session, words, a);
+  return true;
+}
+
 const Launcher launcher("pad", [](Session& session, const po_call& call) {
+  if (launch_planes(session, call)) return;
   const i64 larger = std::max(Shape(call.inputs[0]).elements(), Shape(call.outputs[0]).elements());
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);

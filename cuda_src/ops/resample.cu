@@ -2,8 +2,10 @@
 //
 // A first kernel writes the axis's taps. In the second the data is (outer, axis, inner), and a
 // thread sums one element's taps. Where those are many and contiguous, a warp shares them.
+// resample_planes.cu takes small planes of float32 instead.
 #include "common_src/ops/resample.h"
 #include "cuda_src/operation.h"
+#include "cuda_src/ops/resample_planes.h"
 
 namespace po::cuda {
 
@@ -136,6 +138,7 @@ void launch_axes(Session& session, const po_call& call) {
 }
 
 const Launcher launcher("resample", [](Session& session, const po_call& call) {
+  if (resample_in_shared_memory(session, call)) return;
   with_float_type(call.inputs[0], [&](auto zero) { launch_axes<decltype(zero)>(session, call); });
 });
 

@@ -12,6 +12,14 @@ inline int bits_for(i64 size, int most) {
   return bits;
 }
 
+// For a kernel that has a block for each piece of work, and does not loop over its grid.
+inline Launch one_block_each(Session& session, i64 blocks) {
+  if (blocks > INT32_MAX) fail(PO_MEMORY_ERROR, "cannot launch ", blocks, " blocks");
+  Launch how = session.looping(1);
+  how.grid.x = blocks;
+  return how;
+}
+
 // An array itself, or a copy if it is misaligned. Taking a narrower kernel would change the order
 // of a sum.
 template <class T>

@@ -9,7 +9,7 @@ from pytensor.graph.replace import vectorize_graph
 
 import pytensor_ops as po
 from pytensor_ops.ops import fused_norm
-from tests.ops import test_norm
+from tests.ops import test_adaptive_pool, test_norm, test_pad, test_resize
 from tests.support.backends import CUDA, Backend, assert_close, symbols
 
 pytestmark = pytest.mark.cuda
@@ -64,7 +64,47 @@ def test_stacked_norms_with_a_residual_and_an_activation(name):
             assert_close(result[k], value, 2e-5)
 
 
-@pytest.mark.parametrize("layer", [po.batch_norm, po.layer_norm])
+PADDING, CUBIC = dict(padding=((2, 1), (0, 6))), dict(size=(5, 6), method="cubic")
+POOLS = [
+    (po.adaptive_avg_pool2d, test_adaptive_pool.average),
+    (po.adaptive_max_pool2d, test_adaptive_pool.maximum),
+]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "plane", "options"),
+    [
+        *((po.pad, test_pad.pad, (9, 5), PADDING | {"mode": mode}) for mode in test_pad.MODES),
+        (po.resize, test_resize.resize, (6, 4), {"size": (12, 8)}),
+        (po.resize, test_resize.resize, (11, 13), CUBIC),
+        *((*pair, (13, 11), {"output_size": (6, 4)}) for pair in POOLS),
+        *((*pair, (9, 15), {"output_size": (1, 1)}) for pair in POOLS),
+    ],
+)
+def test_small_planes_in_several_blocks(ours, theirs, plane, options):
+    # The last block has fewer planes, and most blocks start inside a pack.
+    x = normal(1, 101, *plane)
+    IN_BOTH_ORDERS.check(partial(ours, **options), partial(theirs, **options), x, least_scale=1)
+
+
+@pytest.mark.parametrize("size", [(4, 4), (1, 1)])
+def test_ties_and_nan_in_small_planes(size, rng):
+    x = rng.choice([-np.inf, 0, 1, np.nan], (1, 40, 7, 9), p=[0.9, 0.05, 0.03, 0.02])
+    x[:, 0] = -np.inf
+    pool = partial(po.adaptive_max_pool2d, output_size=size, return_indices=True)
+    for results in IN_BOTH_ORDERS.run(lambda x: list(pool(x)), x.astype("float32")):
+        np.testing.assert_equal(results, list(test_adaptive_pool.maxima_and_indices(x, size)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        po.batch_norm,
+        po.layer_norm,
+        partial(po.resize, size=(4, 4)),
+        partial(po.adaptive_avg_pool2d, output_size=1),
+    ],
+)
 def test_a_misaligned_array_gives_the_same_bits(layer):
     x, start = normal(6, 3, 8, 8), pt.lscalar()
     [flat] = symbols([x.ravel()])

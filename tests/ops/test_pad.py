@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import pytensor_ops as po
 from tests.support import strategies as some
-from tests.support.backends import first_line
+from tests.support.backends import first_line, graph_of
 from tests.support.family import family
 
 MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -28,6 +28,10 @@ def pad(x, padding, mode="zeros", channels_last=False):
 
 FAMILIES = [family("pad", po.pad, pad, (2, 2, 3, 2), padding=((1, 0), (1, 3)), mode="reflect")]
 LARGE = {"pad": (partial(po.pad, padding=2, mode="circular"), (3, 5, 70, 90))}
+
+
+def other_graphs(dtype):
+    yield graph_of(lambda x: [po.pad(x, 1, channels_last=True)], np.ones((1, 3, 2), dtype))
 
 
 @given(st.data(), st.integers(1, 3), st.sampled_from(list(MODES)), st.booleans(), some.dtypes)

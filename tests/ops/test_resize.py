@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pytensor_ops as po
 from tests.support import strategies as some
-from tests.support.backends import PERFORM, assert_close, first_line
+from tests.support.backends import PERFORM, assert_close, first_line, graph_of
 from tests.support.family import family
 
 METHODS = ["nearest", "linear", "cubic"]
@@ -59,6 +59,10 @@ FAMILIES = [
     )
 ]
 LARGE = {"resize": (partial(po.resize, size=(9, 50, 31)), (2, 5, 6, 40, 45))}
+
+
+def other_graphs(dtype):
+    yield graph_of(lambda x: [po.resize(x, (4, 8))], np.ones((1, 2, 3, 5), dtype))
 
 
 @given(st.data(), st.integers(1, 3), st.sampled_from(METHODS), st.booleans(), some.dtypes)
