@@ -20,6 +20,7 @@ enum class Layout {
   kRows,      // In a pack, in a row of whole packs.
   kScalar,    // The array has one element.
   kRepeated,  // They are all the same element.
+  kStrided,   // A stride of the first axis apart.
   kApart,     // Anywhere.
 };
 
@@ -52,6 +53,9 @@ struct Elements {
     for (int j = 0; j < kWidth; ++j) {
       if constexpr (layout == Layout::kDense) {
         pack.at[j] = start[index(j)];
+      } else if constexpr (layout == Layout::kStrided) {
+        const I offset = offsets.of[k] + j * I(a.walk.axes[0].strides[k]);
+        pack.at[j] = *reinterpret_cast<const T*>(a.arrays[k] + offset);
       } else if constexpr (layout == Layout::kApart) {
         pack.at[j] = *reinterpret_cast<const T*>(a.arrays[k] + a.walk.offsets(index(j)).of[k]);
       } else {

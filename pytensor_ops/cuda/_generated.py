@@ -16,6 +16,7 @@ from pytensor_ops.cuda._walks import (
     Walk,
     capacity,
     collapse,
+    in_strips,
     index_type,
     pack_width,
     step_in_packs,
@@ -114,6 +115,8 @@ def _layout(axes: Axes, itemsize: int, width: int, misalignment: int) -> str | N
         return "kRows"
     if whole_rows and not step:
         return "kRepeated"
+    if whole_rows and step != itemsize:
+        return "kStrided"
     # What is broadcast is small, and so is read from the cache.
     return None if all(strides) else "kApart"
 
@@ -128,6 +131,8 @@ def _geometry(
     """The blocks, the kernel's form, and MapArguments after the values."""
     axes = collapse(shape, [broadcast_strides(shape, own, strides) for own, strides, _ in arrays])
     size, index = prod(shape), index_type(axes)
+    if access and size >= LARGE:
+        axes = in_strips(axes, itemsizes)
     walk = Walk(axes, len(arrays), index, exact=size >= LARGE)
     form = _Form(index, walk.c_type)
     if walk.exact and 0 < len(access) <= _MOST_PACKED_ARRAYS:
@@ -149,7 +154,8 @@ class Map:
 
     With `access`, large arrays move in packs of up to 16 bytes. It has a letter for each array:
     "r" if the code only reads it, "w" if it always writes it, and "u" if it updates it. The code
-    must then take no element's address, and may run more than once for the last element.
+    must then take no element's address, and may run more than once for the last element. Where an
+    array is transposed, `i` numbers the elements in another order than C's.
     """
 
     def __init__(

@@ -14,6 +14,8 @@ Axes = list[tuple[int, Shape]]
 LARGE = 1 << 14
 # That kernel has room for this many axes. Few arrays have more once they are collapsed.
 _USUAL_RANK = 4
+# The widths of strip to try, in elements.
+_STRIPS = (16, 8, 4)
 # With room for a loop's last step past the end.
 _MOST_IN_32_BITS = 2**31 - 2**20
 
@@ -26,6 +28,22 @@ def collapse(shape: Shape, strides: Sequence[Shape]) -> Axes:
             axes[-1] = size * axes[-1][0], axes[-1][1]
         elif size != 1:
             axes.append((size, steps))
+    return axes
+
+
+def in_strips(axes: Axes, itemsizes: Shape) -> Axes:
+    """If an array is contiguous along a later axis, goes along that in strips of the first axis.
+
+    A warp then takes a tile of the two, and uses whole sectors of the arrays in either order.
+    """
+    (length, steps), others = axes[0], axes[1:]
+    strip = next((n for n in _STRIPS if length % n == 0), length)
+    for k, itemsize in enumerate(itemsizes):
+        for d, (_, strides) in enumerate(others):
+            if strides[k] == itemsize and abs(steps[k]) > itemsize and strip <= max(_STRIPS):
+                strips = [(length // strip, tuple(strip * step for step in steps))]
+                turned = others.pop(d)
+                return [(strip, steps), turned, *strips * (length > strip), *others]
     return axes
 
 

@@ -55,6 +55,15 @@ def test_broadcasts_move_in_packs(rng, shape, dtype, layouts):
     assert found == first and all(layout in "".join(found) for layout in layouts.split())
 
 
+def test_a_transposed_array_is_read_in_strips(rng):
+    function = compiled([x := pt.ftensor3()], x.transpose(0, 2, 1) * 2)
+    for shape in [(3, 48, 121), (3, 20, 300)]:
+        with sources() as found:
+            result = function(value := whole_numbers(rng, shape))
+        np.testing.assert_array_equal(result, value.transpose(0, 2, 1) * 2)
+        assert "kStrided" in found.pop()
+
+
 def test_writing_to_aligned_and_shifted_slices(rng):
     def build(x, y):
         return [x[:, 4:132].inc(y), x[:, 1:129].inc(y)]
