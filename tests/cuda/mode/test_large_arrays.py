@@ -20,7 +20,8 @@ def sources():
     with gpu.watching(_generated.GeneratedKernel, "launch") as launch:
         yield (found := set())
     for (kernel, _, argument), _ in launch.call_args_list:
-        found.add(kernel.code)
+        if kernel.code:  # Those that move a replayed step's arrays have none.
+            found.add(kernel.code)
         assert "0 bytes stack frame, 0 bytes spill stores" in kernel.cubin(len(argument), 90).log
 
 
