@@ -5,6 +5,7 @@
 #include "common_src/ops/crop.h"
 #include "cuda_src/host/launch.h"
 #include "cuda_src/ops/channel_sum.h"
+#include "cuda_src/ops/crop/planar.h"
 
 namespace po::cuda {
 namespace {
@@ -164,6 +165,7 @@ class Chain {
 
 template <Pass pass>
 void run(Session& session, const po_call& call) {
+  if (launch_planar_crop(session, call, pass)) return;
   with_float_type(call.inputs[0], [&](auto zero) {
     Chain<decltype(zero)> chain(session, call, pass);
     if (pass == Pass::kPatch) chain.crop();

@@ -4,14 +4,11 @@
 // axis at a time, and touch only what they reach: forward from the image to the patch, and
 // backward for the image's gradient. The geometry's gradient runs both ways, and meets the two at
 // each axis with the weights' derivatives. Threads follow the stage that they write.
-#include "cuda_src/device/common.cuh"
-#include "cuda_src/ops/crop.h"
+//
+// crop/planar.cu takes the usual 2-D case in float32, and these kernels all others.
+#include "cuda_src/ops/crop/edges.cuh"
 
 namespace po::cuda {
-
-PO_DEVICE bool is_usable(double location, double scale) {
-  return isfinite(location) && isfinite(scale) && scale > 0;
-}
 
 // What a result holds where no weight reaches: 0, or NaN for unusable geometry.
 template <class T>
@@ -70,19 +67,8 @@ __global__ void __launch_bounds__(kThreads) crop_weights(const __grid_constant__
     for_each_index(crop.batch * band.patch * kWarp, [&](i64 thread) {
       i64 n = thread / kWarp;
       const i64 j = peel(n, band.patch), lane = thread % kWarp, at = n * rank + d - crop.first_axis;
-      const double location = a.location[at], scale = a.scale[at], middle = (band.patch - 1) / 2.0;
-      const bool usable = is_usable(location, scale);
-      // A window that lives on the device has not been validated.
-      const i64 low = a.start ? lesser(greater<i64>(a.start[at], 0), band.size) : 0;
-      const i64 high = a.stop ? lesser(greater(a.stop[at], low), band.size) : band.size;
-      // The cut-off is in patch pixels when zoomed out, where it could overflow in the image's.
-      const double inner = scale <= 1 ? kSigmas<T> / 2 : 0, outer = kSigmas<T> / 2 - inner;
-      const double step = 1 / greater(scale, 2.2250738585072014e-308);
-      // Neighbouring rows must round alike, hence the explicit fma.
-      const auto edge = [&](i64 row, double side) {
-        const double i = location + fma(row - middle + side * inner, step, side * outer) + 1;
-        return !usable || i <= low ? low : i < high ? i64(i) : high;
-      };
+      const Edges<T> edge(a.location, a.scale, a.start, a.stop, at, band.size, band.patch);
+      const double scale = edge.scale;
       const i64 begin = edge(0, -1);
       const auto pixel = [&](i64 row, double side) {
         return lesser(edge(row, side) - begin, band.bound);
@@ -90,7 +76,7 @@ __global__ void __launch_bounds__(kThreads) crop_weights(const __grid_constant__
       const Row row{pixel(j, -1), pixel(j, 1)};
       if (lane == 0) band.rows[n * band.patch + j] = row;
       if (lane == 0 && j == band.patch - 1) {
-        crop.reaches[3 * n + d] = {begin, row.end, usable, scale <= 1};
+        crop.reaches[3 * n + d] = {begin, row.end, edge.usable, scale <= 1};
       }
       for (i64 i = (j ? pixel(j - 1, 1) : 0) + lane; i < row.end; i += kWarp) {
         band.first_rows[n * band.bound + i] = j;
@@ -99,8 +85,8 @@ __global__ void __launch_bounds__(kThreads) crop_weights(const __grid_constant__
       for (i64 i = row.begin + lane; i < row.end; i += kWarp) {
 #pragma unroll 1
         for (int set = 0; set < crop.sets; ++set) {
-          matrix.at(set, j, i) =
-              T(weight(a.orders[d][set], a.normalize, scale, begin + i - location, j - middle));
+          matrix.at(set, j, i) = T(weight(a.orders[d][set], a.normalize, scale,
+                                          begin + i - edge.location, j - edge.middle));
         }
       }
     });

@@ -4,12 +4,13 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+import pytensor
 import pytest
 
 import pytensor_ops as po
 from pytensor_ops.cuda import _kernels
 from tests.support import gpu, reference
-from tests.support.backends import Backend
+from tests.support.backends import TOLERANCE, Backend, assert_close, symbols
 
 pytestmark = pytest.mark.cuda
 # Without the variant for 64-bit indices, which takes the general kernels.
@@ -78,3 +79,46 @@ def test_a_misaligned_view_gives_the_same_bits(rng, layer):
     [aligned] = backend.run(layer, x)
     [misaligned] = backend.run(lambda v: layer(v[1:].reshape(x.shape)), shifted)
     assert aligned.tobytes() == misaligned.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "patch", "scales"),
+    [
+        pytest.param((1, 2, 300, 280), (5, 9), (0.02, 0.05), id="several tiles each way"),
+        pytest.param((2, 3, 21, 135), (13, 128), (0.9, 1.1), id="the widest patch, without packs"),
+        pytest.param((2, 9, 19, 40), (128, 7), (3, 9), id="zoomed in"),
+        pytest.param((2, 2, 9, 12), (4, 3), (0.4, 2), id="one block"),
+    ],
+)
+@pytest.mark.parametrize("windowed", [False, True])
+def test_cropping(rng, shape, patch, scales, windowed):
+    x, geometry = rng.standard_normal(shape, dtype="float32"), (shape[0], 2, 2)
+    location = (rng.uniform(0.2, 0.8, geometry) * shape[2:]).astype("float32")
+    scale = rng.uniform(*scales, geometry).astype("float32")
+    window = np.full(geometry, (1, 5)), np.full(geometry, np.subtract(shape[2:], 2))
+    options = dict(patch_shape=patch, window=window if windowed else None)
+    sums = ["sum_by_channel"] * (shape[1] * patch[0] > 8)
+    with launching("crop_planar", "crop_planar", "paste_planar", *sums):
+        pair = (partial(f, **options) for f in (po.attention_crop, reference.attention_crop))
+        USUAL.check(*pair, x, location, scale)
+
+
+@pytest.mark.parametrize(("index", "bad"), [(2, 0), (2, np.inf), (1, np.nan)])
+def test_an_unusable_glimpse_spoils_its_patch_and_its_image(rng, index, bad):
+    values = [rng.uniform(1, 2, s).astype("float32") for s in [(2, 2, 6, 8), *[(2, 3, 2)] * 2]]
+    values[index][1, 1, 0] = bad
+    build, spoilt = partial(po.attention_crop, patch_shape=4), np.arange(6).reshape(2, 3, 1) == 4
+    for y, dx, *slopes in USUAL.run_pass(build, *values, upstream=np.ones((2, 3, 2, 4, 4), "f")):
+        for result in (y, *slopes):
+            assert (np.isnan(result.reshape(2, 3, -1)) == spoilt).all()
+        assert np.isfinite(dx[0]).all() and np.isnan(dx[1]).all()
+
+
+@pytest.mark.parametrize("index", [1, 2])
+def test_one_geometry_gradient_alone(rng, index):
+    values = [rng.uniform(0.5, 4, s).astype("float32") for s in [(2, 2, 6, 8), (2, 2), (2, 2)]]
+    expected = reference.attention_crop(*values, 4)[1](np.ones((2, 2, 4, 4)))[index]
+    inputs = symbols(values)
+    gradient = pytensor.grad(po.attention_crop(*inputs, 4).sum(), inputs[index])
+    function = pytensor.function(inputs, gradient, mode=po.cuda.mode(strict=True))
+    assert_close(function(*values), expected, TOLERANCE["float32"])
