@@ -28,11 +28,13 @@ PO_DEVICE void sum_columns(const SumByChannel<T>& a, double* scratch) {
       item += a.item_step, inner += a.inner_step;
       if (inner >= a.inner.value) inner -= a.inner.value, item += a.carry_step;
     }
+    Pack<T, Sums> totals;
 #pragma unroll
     for (int k = 0; k < Sums; ++k) {
-      const T total = width == kThreads ? sums[k] : column_sum(sums[k], width, scratch);
-      if (row == 0 && column < a.columns) a.sums[(part * a.columns + column) * Sums + k] = total;
+      totals.at[k] = width == kThreads ? sums[k] : column_sum(sums[k], width, scratch);
     }
+    if (row == 0 && column < a.columns)
+      store_pack(a.sums + (part * a.columns + column) * Sums, totals);
   }
 }
 

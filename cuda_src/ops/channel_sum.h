@@ -29,6 +29,7 @@ struct SumByChannel {
 class Session;
 
 // Sums (outer, channels, inner) into `channels` values, in an order that the shape alone decides.
+// `sums` is the start of an output or of workspace, and so is aligned.
 template <class T>
 void sum_channels(Session& session, const T* x, i64 outer, i64 channels, i64 inner, T* sums);
 #endif

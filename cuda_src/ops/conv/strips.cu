@@ -1,10 +1,14 @@
 // A thread loads the patch of inputs under its strip into registers, with zeros for the padding,
-// and uses each of them for several outputs. Patches overlap, and L1 serves what they share.
+// and uses each of them for several outputs. Patches overlap, and shuffles or L1 serve what they
+// share.
 #include "cuda_src/ops/conv/epilogue.cuh"
 #include "cuda_src/ops/conv/strips.h"
 #include "cuda_src/ops/conv/unrolled.cuh"
 
 namespace po::cuda {
+
+// Far above the image: for a lane that has no strip, but must take part in its warp's shuffles.
+inline constexpr int kOutside = -16;
 
 // A strip's place among the strips.
 struct StripPlace {
@@ -32,11 +36,20 @@ class StripPatch {
 
   PO_DEVICE bool has_row(int r) const { return unsigned(top_ + r) < unsigned(images_.height); }
 
+  // In kColumns, the whole warp must call this, with neighbouring lanes on neighbouring strips.
   PO_DEVICE void load(const float* array) {
     for_each_pack(array, [](const float* from, float* to, auto pack) {
       pack = load_pack<sizeof pack / sizeof(float)>(from);
       PO_UNROLLED(i, int(sizeof pack / sizeof(float))) to[i] = pack.at[i];
     });
+    if constexpr (Form == kColumns) {
+      PO_UNROLLED(r, Rows) PO_UNROLLED(c, Columns) {
+        if (c >= Lead && c < Lead + StepAcross) continue;
+        const float lent = c < Lead ? __shfl_up_sync(kAllLanes, (*this)(r, c + StepAcross, 0), 1)
+                                    : __shfl_down_sync(kAllLanes, (*this)(r, c - StepAcross, 0), 1);
+        if (has_column(c) && is_in_next_lane(c)) (*this)(r, c, 0) = lent;
+      }
+    }
   }
 
   PO_DEVICE void store(float* array) {
@@ -51,8 +64,16 @@ class StripPatch {
  private:
   PO_DEVICE int column_stride() const { return Form == kChannels ? images_.column : 1; }
 
+  PO_DEVICE bool has_column(int c) const { return unsigned(left_ + c) < unsigned(images_.width); }
+
+  // Whether a column is beside this thread's pack, in that of a neighbour in the warp.
+  PO_DEVICE bool is_in_next_lane(int c) const {
+    const int lane = threadIdx.x % kWarp;
+    return Form == kColumns && (c < Lead ? lane > 0 : c >= Lead + StepAcross && lane < kWarp - 1);
+  }
+
   // Calls body(its place in the array, its place in `values`, a Pack of its size) for each pack
-  // that is inside the image.
+  // that is inside the image, and that no neighbour lends.
   template <class Value, class Body>
   PO_DEVICE void for_each_pack(Value* array, const Body& body) {
     constexpr int kJoined = Form == kColumns ? StepAcross : 1;
@@ -60,7 +81,7 @@ class StripPatch {
       Value* const row = array + int(first_ + unsigned(r) * images_.row);
       PO_UNROLLED(c, Columns) {
         if (c > Lead && c < Lead + kJoined) continue;
-        if (!has_row(r) || unsigned(left_ + c) >= unsigned(images_.width)) continue;
+        if (!has_row(r) || !has_column(c) || is_in_next_lane(c)) continue;
         Value* const at = row + c * column_stride();
         c == Lead ? body(at, &(*this)(r, c, 0), Pack<float, kJoined * kDepth>{})
                   : body(at, &(*this)(r, c, 0), Pack<float, kDepth>{});
@@ -111,12 +132,14 @@ __global__ void __launch_bounds__(kThreads)
   using Shape = StripShape<Form, Taps, Stride>;
   constexpr int R = Shape::R, C = Shape::C, kDepth = Shape::kDepth;
   const StripConv& p = a.conv;
-  for_each_index(a.strips, [&](int index) {
+  for_each_index((a.strips + kWarp - 1) / kWarp * kWarp, [&](int strip) {
+    int index = lesser(strip, a.strips - 1);
     StripPlace place;
     if (Form == kChannels) place.channel = peel(index, p.deep) * kDepth;
     place.across = peel(index, p.across), place.down = peel(index, p.down);
     if (Form != kChannels) place.channel = peel(index, p.deep);
     place.sample = index;
+    if (strip >= a.strips) place.down = kOutside;
 
     Pack<float, kDepth> w[Taps * Taps];
     const int first = p.w_origin + place.channel * p.w_channel;
@@ -159,9 +182,10 @@ __global__ void __launch_bounds__(kThreads)
 
     Pack<float, kDepth> sums[Taps * Taps] = {};
 #pragma unroll 1
-    for (int strip = part * a.part_size + lane; strip < end; strip += step) {
-      StripPlace place{strip, deep * kDepth};
+    for (int first = part * a.part_size; first < end; first += step) {
+      StripPlace place{lesser(first + lane, end - 1), deep * kDepth};
       place.across = peel(place.sample, p.across), place.down = peel(place.sample, p.down);
+      if (first + lane >= end) place.down = kOutside;
       typename Shape::Inputs x(p.from, place);
       typename Shape::Outputs dy(p.to, place);
       x.load(p.source), dy.load(p.other);
