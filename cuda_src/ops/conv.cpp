@@ -249,8 +249,8 @@ void convolve_layer(Session& session, const Problem& p, Direction direction,
     if (narrow && is_depthwise(p) && suits_strips(p)) {
       return convolve_by_strips(session, p, direction, arrays);
     }
-    const bool may_be_stem = narrow && direction == Direction::kForward && overrides.conv_tile < 0;
-    if (may_be_stem && !is_depthwise(p) && convolve_stem(session, p, arrays)) return;
+    const bool may_be_stem = narrow && !is_depthwise(p) && overrides.conv_tile < 0;
+    if (may_be_stem && convolve_stem(session, p, direction, arrays)) return;
   }
   if (narrow && is_depthwise(p)) return convolve_depthwise(session, p, direction, arrays);
   narrow ? multiply<int>(session, p, direction, arrays)

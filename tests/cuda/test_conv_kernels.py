@@ -86,8 +86,24 @@ def test_an_infinity_reaches_only_the_taps_that_read_it():
     ],
 )
 def test_stems(rng, last, x, w, options):
-    with launching("conv_stem"):
+    with launching("conv_stem", "conv_stem_weight"):
         check(rng, last, x, w, **options)
+
+
+def test_a_stem_with_more_taps_than_a_block_has_lanes(rng):
+    with launching("conv_stem_weight"):
+        check(rng, False, (1, 3, 22, 26), (16, 3, 13, 14), padding=3)
+
+
+def test_a_stems_weight_gradient_with_several_tiles_in_a_block(rng):
+    x, w, _ = operands(rng, False, (515, 1, 130), (16, 1, 30))
+    y, pullback = reference.conv(x, w, None)
+    dy = rng.standard_normal(y.shape, "float32")
+    inputs = symbols([x, w, dy])
+    gradient = pytensor.grad(None, inputs[1], known_grads={po.conv1d(*inputs[:2]): inputs[2]})
+    with launching("conv_stem_weight"):
+        result = pytensor.function(inputs, gradient, mode=OURS)(x, w, dy)
+    assert_close(result, pullback(dy)[1], TOLERANCE["float32"])
 
 
 @cache

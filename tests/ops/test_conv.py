@@ -59,7 +59,7 @@ def other_graphs(dtype):
     yield layer((1, 1, 300), (1, 1, 300), 1)  # Depthwise.
     yield layer((1, 300, 2), (5, 300, 1), 5)  # A split sum with a bias.
     if dtype == "float32":
-        yield layer((1, 1, 520), (16, 1, 9), 16)  # A stem.
+        yield from (layer((1, 1, 540), (16, 1, taps), 16) for taps in (30, 60))  # Stems.
         yield layer((1, 1, 5, 5), (1, 1, 5, 5), 1)
         for stride in (1, 2):
             strips = partial(layer, bias=4, groups=4, stride=stride, padding=1)

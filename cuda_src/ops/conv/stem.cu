@@ -1,140 +1,63 @@
-// With few input channels the sums are short, and a matrix product spends most of its time finding
-// and fetching its operands. Here a block first copies all that its tile needs to shared memory:
-// the filters, the patch of the image with its padding, and each step's offset in that patch. The
-// loop over the steps then has no bounds to check and no barrier.
+// With few input channels, a matrix product spends most of its time finding and fetching its
+// operands. Here a block first copies all that a tile needs to shared memory: the patch of the
+// image with its padding, and the weights or dy. The sums then have no bounds to check and no
+// barrier.
 #include "cuda_src/ops/conv/epilogue.cuh"
-#include "cuda_src/ops/conv/stem.h"
-#include "cuda_src/ops/conv/unrolled.cuh"
+#include "cuda_src/ops/conv/stem_patch.cuh"
 
 namespace po::cuda {
 
-// A block's task, and its operands in shared memory.
-class StemTile {
- public:
-  PO_DEVICE StemTile(const StemConv& p, int task)
-      : p_(p),
-        pitch(stem_weight_pitch(p.block_channels.value)),
-        weights(dynamic_shared<float>()),
-        patch(weights + p.steps.value * pitch),
-        offsets(reinterpret_cast<int*>(patch + p.patch_size)) {
-    channel = peel(task, p.channel_blocks) * p.block_channels.value;
-    left = peel(task, p.columns.tiles) * p.columns.tile.value;
-    top = peel(task, p.rows.tiles) * p.rows.tile.value;
-    sample = task;
+// Adds to each row of `sums` one value of the patch times a row of channels in shared memory.
+template <int Rows>
+PO_DEVICE void add_products(const float* const (&inputs)[Rows], int offset, const float* channels,
+                            float (&sums)[Rows * kStemChannels]) {
+  float x[Rows];
+  PO_UNROLLED(m, Rows) x[m] = inputs[m][offset];
+  PO_UNROLLED(q, kStemChannels / 4) {
+    const Pack<float, 4> quad = load_pack<4>(channels + 4 * q);
+    PO_UNROLLED(m, Rows) PO_UNROLLED(k, 4) sums[m * kStemChannels + 4 * q + k] += x[m] * quad.at[k];
   }
+}
 
-  PO_DEVICE void copy_weights() const {
-    const int steps = p_.steps.value;
-#pragma unroll 2
-    for (int i = threadIdx.x; i < steps * p_.block_channels.value; i += blockDim.x) {
-      int slow = i;
-      const int fast = peel(slow, p_.channels_last ? p_.block_channels : p_.steps);
-      const int step = p_.channels_last ? slow : fast, own = p_.channels_last ? fast : slow;
-      // Channels past the last repeat it, and are never stored.
-      const int c = lesser(channel + own, p_.out_channels - 1);
-      weights[step * pitch + own] =
-          p_.w[p_.channels_last ? step * p_.out_channels + c : c * steps + step];
-    }
-  }
-
-  PO_DEVICE void copy_patch() const {
-    const StemAxis &rows = p_.rows, &columns = p_.columns;
-    const int channels = p_.in_channels.value;
-    const float* const image = p_.x + sample * channels * rows.in * columns.in;
-#pragma unroll 2
-    for (int i = threadIdx.x; i < p_.patch_size; i += blockDim.x) {
-      const Coordinates at = split(i, rows.patch, columns.patch);
-      const unsigned y = top * rows.stride.value - rows.before + at.y;
-      const unsigned x = left * columns.stride.value - columns.before + at.x;
-      const unsigned from = p_.channels_last ? (y * columns.in + x) * channels + at.channel
-                                             : (at.channel * rows.in + y) * columns.in + x;
-      patch[place_of(at)] = y < unsigned(rows.in) && x < unsigned(columns.in) ? image[from] : 0;
-    }
-  }
-
-  PO_DEVICE void find_offsets() const {
-    const StemAxis &rows = p_.rows, &columns = p_.columns;
-#pragma unroll 1
-    for (int step = threadIdx.x; step < p_.steps.value; step += blockDim.x) {
-      Coordinates at = split(step, rows.kernel, columns.kernel);
-      if (p_.flip) at.y = rows.kernel.value - 1 - at.y, at.x = columns.kernel.value - 1 - at.x;
-      offsets[step] = place_of({at.channel, at.y * rows.dilation, at.x * columns.dilation});
-    }
-  }
-
- private:
-  struct Coordinates {
-    int channel, y, x;
-  };
-
-  // In the order of global memory.
-  PO_DEVICE Coordinates split(int i, const Divisor<int>& height, const Divisor<int>& width) const {
-    const int inner = p_.channels_last ? peel(i, p_.in_channels) : 0;
-    const int x = peel(i, width), y = peel(i, height);
-    return {i + inner, y, x};
-  }
-
-  // Within a row, columns a stride apart are neighbours, so that a warp reads distinct banks.
-  PO_DEVICE int place_of(Coordinates at) const {
-    const int width = p_.columns.patch.value, phase = peel(at.x, p_.columns.stride);
-    return (at.channel * p_.rows.patch.value + at.y) * width + phase * (width / p_.columns.stride) +
-           at.x;
-  }
-
-  const StemConv& p_;
-
- public:
-  const int pitch;
-  float *const weights, *const patch;
-  int* const offsets;
-  int sample, channel, top, left;  // Of its first output.
-};
-
-// A thread's outputs, in registers.
+// A thread's outputs, in registers. Warps run over the channels first, and then over the positions.
+template <int Positions>
 class StemSums {
  public:
-  PO_DEVICE StemSums(const StemConv& p, const StemTile& tile) : p_(p) {
-    int slot = threadIdx.x / kWarp * kStemChannels;  // Warps run over the channels first.
-    own_ = peel(slot, p.block_channels), channel_ = tile.channel + own_;
+  PO_DEVICE StemSums(const Stem& p, const StemTile& tile, int first_channel, const float* patch)
+      : p_(p) {
+    int slot = threadIdx.x / kWarp * kStemChannels;
+    own_ = peel(slot, p.block_channels), channel_ = first_channel + own_;
     const int plane = p.rows.out * p.columns.out;
-    PO_UNROLLED(m, kStemPositions) {
-      int row = (slot * kStemPositions + m) * kWarp + threadIdx.x % kWarp;
+    PO_UNROLLED(m, Positions) {
+      int row = (slot * Positions + m) * kWarp + threadIdx.x % kWarp;
       const int column = peel(row, p.columns.tile), y = tile.top + row, x = tile.left + column;
       const bool exists = row < p.rows.tile.value && y < p.rows.out && x < p.columns.out;
       const int place = exists ? y * p.columns.out + x : 0;
       const int first = p.channels_last ? place * p.out_channels : place;
-      inputs_[m] =
-          tile.patch + (exists ? row * p.rows.stride.value * p.columns.patch.value + column : 0);
+      inputs_[m] = patch + (exists ? offset_of_output(p, row, column) : 0);
       outputs_[m] = exists ? tile.sample * p.out_channels * plane + first : -1;
     }
   }
 
   PO_DEVICE bool has_work() const {
     bool any = false;
-    PO_UNROLLED(m, kStemPositions) any |= outputs_[m] >= 0;
+    PO_UNROLLED(m, Positions) any |= outputs_[m] >= 0;
     return any && channel_ < p_.out_channels;
   }
 
-  PO_DEVICE void multiply(const StemTile& tile) {
-    const float* weights = tile.weights + own_;
+  PO_DEVICE void multiply(const float* weights, const int* offsets) {
+    const int pitch = stem_pitch(p_.block_channels.value);
 #pragma unroll 3
-    for (int step = 0; step < p_.steps.value; ++step, weights += tile.pitch) {
-      const int offset = tile.offsets[step];
-      float x[kStemPositions];
-      PO_UNROLLED(m, kStemPositions) x[m] = inputs_[m][offset];
-      PO_UNROLLED(q, kQuads) {
-        const Pack<float, 4> w = load_pack<4>(weights + 4 * q);
-        PO_UNROLLED(m, kStemPositions) PO_UNROLLED(k, 4) sum(m, 4 * q + k) += x[m] * w.at[k];
-      }
+    for (int step = 0; step < p_.steps.value; ++step) {
+      add_products(inputs_, offsets[step], weights + own_ + step * pitch, sums_);
     }
   }
 
-  PO_DEVICE void finish() {
-    const ConvEpilogue<float>& epilogue = p_.epilogue;
+  PO_DEVICE void finish(const ConvEpilogue<float>& epilogue) {
     if (epilogue.bias) {
       PO_UNROLLED(n, kStemChannels) {
         const float bias = epilogue.bias[lesser(channel_ + n, p_.out_channels - 1)];
-        PO_UNROLLED(m, kStemPositions) sum(m, n) += bias;
+        PO_UNROLLED(m, Positions) sum(m, n) += bias;
       }
     }
     if (epilogue.added) {
@@ -146,23 +69,21 @@ class StemSums {
     activate_all(epilogue.activation, sums_);
     for_each_pack([&](int at, const float* sums, auto pack) {
       PO_UNROLLED(k, int(sizeof pack / sizeof(float))) pack.at[k] = sums[k];
-      store_pack(p_.y + at, pack);
+      store_pack(p_.result + at, pack);
     });
   }
 
  private:
-  static constexpr int kQuads = kStemChannels / 4;
-
   PO_DEVICE float& sum(int m, int n) { return sums_[m * kStemChannels + n]; }
 
   // Calls body(offset in y, sums, a Pack of their number) for the sums that are neighbours in y.
   template <class Body>
   PO_DEVICE void for_each_pack(const Body& body) {
     const int plane = p_.rows.out * p_.columns.out, count = p_.out_channels - channel_;
-    PO_UNROLLED(m, kStemPositions) {
+    PO_UNROLLED(m, Positions) {
       if (outputs_[m] < 0) continue;
       if (p_.channels_last) {
-        PO_UNROLLED(q, kQuads) {
+        PO_UNROLLED(q, kStemChannels / 4) {
           if (4 * q < count) body(outputs_[m] + channel_ + 4 * q, &sum(m, 4 * q), Pack<float, 4>{});
         }
       } else {
@@ -173,19 +94,131 @@ class StemSums {
     }
   }
 
-  const StemConv& p_;
+  const Stem& p_;
   int own_, channel_;  // Its first channel: among the block's, and among all.
-  const float* inputs_[kStemPositions];
-  int outputs_[kStemPositions];  // Offsets of channel 0 in y, or -1 where there is no output.
-  float sums_[kStemPositions * kStemChannels] = {};
+  const float* inputs_[Positions];
+  int outputs_[Positions];  // Offsets of channel 0 in y, or -1 where there is no output.
+  float sums_[Positions * kStemChannels] = {};
 };
 
-__global__ void __launch_bounds__(kThreads, 2) conv_stem(const __grid_constant__ StemConv p) {
+template <int Positions>
+__global__ void __launch_bounds__(kThreads, 2)
+    conv_stem(const __grid_constant__ StemOutput<Positions> a) {
+  const Stem& p = a.stem;
+  const int steps = p.steps.value, pitch = stem_pitch(p.block_channels.value);
+  float *const weights = dynamic_shared<float>(), *const patch = weights + steps * pitch;
+  int* const offsets = reinterpret_cast<int*>(patch + p.patch_size);
   for (int task = blockIdx.x; task < p.tasks; task += gridDim.x) {
-    const StemTile tile(p, task);
-    tile.copy_weights(), tile.copy_patch(), tile.find_offsets();
+    int number = task;
+    const int first_channel = peel(number, p.channel_blocks) * p.block_channels.value;
+    const StemTile tile(p, number);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < steps * p.block_channels.value / 4; i += blockDim.x) {
+      // In the order of memory.
+      int slow = p.channels_last ? 4 * i : i;
+      const int fast = peel(slow, p.channels_last ? p.block_channels : p.steps);
+      const int step = p.channels_last ? slow : fast, own = p.channels_last ? fast : 4 * slow;
+      copy_quad(p, p.other + step * (p.channels_last ? p.out_channels : 1), first_channel + own,
+                steps, weights + step * pitch + own);
+    }
+#pragma unroll 1
+    for (int i = threadIdx.x; i < steps; i += blockDim.x) offsets[i] = offset_of_step(p, i);
+    copy_patch(p, tile, patch);
     __syncthreads();
-    if (StemSums sums(p, tile); sums.has_work()) sums.multiply(tile), sums.finish();
+    if (StemSums<Positions> sums(p, tile, first_channel, patch); sums.has_work()) {
+      sums.multiply(weights, offsets);
+      sums.finish(a.epilogue);
+    }
+    __syncthreads();
+  }
+}
+
+// Copies a row of channels for each of the tile's outputs that exist, and notes their offsets in
+// the patch. Returns their number.
+PO_DEVICE int copy_upstream(const Stem& p, const StemTile& tile, int first_channel, float* dy,
+                            int* offsets) {
+  const int width = lesser(p.columns.tile.value, p.columns.out - tile.left);
+  const int count = width * lesser(p.rows.tile.value, p.rows.out - tile.top);
+  const int plane = p.rows.out * p.columns.out, pitch = stem_pitch(p.block_channels.value);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    int row = i;
+    const int column = peel(row, width);
+    const int place = (tile.top + row) * p.columns.out + tile.left + column;
+    const float* const from = p.other + (tile.sample * p.out_channels * plane +
+                                         place * (p.channels_last ? p.out_channels : 1));
+    offsets[i] = offset_of_output(p, row, column);
+#pragma unroll 1
+    for (int first = 0; first < p.block_channels.value; first += kStemChannels) {
+      PO_UNROLLED(q, kStemChannels / 4) {
+        copy_quad(p, from, first_channel + first + 4 * q, plane, dy + i * pitch + first + 4 * q);
+      }
+    }
+  }
+  return count;
+}
+
+// Warps run over the channels, then over the steps, and then share out each tile's positions.
+template <int Steps>
+__global__ void __launch_bounds__(kThreads, 2)
+    conv_stem_weight(const __grid_constant__ StemWeight<Steps> a) {
+  const Stem& p = a.stem;
+  const int steps = p.steps.value, pitch = stem_pitch(p.block_channels.value);
+  const int positions = p.rows.tile.value * p.columns.tile.value;
+  float *const dy = dynamic_shared<float>(), *const patch = dy + positions * pitch;
+  int* const offsets = reinterpret_cast<int*>(patch + p.patch_size);
+  int share = threadIdx.x / kWarp * kStemChannels;
+  const int own_channel = peel(share, p.block_channels);
+  share *= Steps * kWarp;
+  const int own_step = peel(share, a.block_steps) + threadIdx.x % kWarp;
+
+  for (int task = blockIdx.x; task < p.tasks; task += gridDim.x) {
+    int part = task;
+    const int first_channel = peel(part, p.channel_blocks) * p.block_channels.value;
+    const int first_step = peel(part, a.step_blocks) * a.block_steps.value;
+    const float* inputs[Steps];
+    PO_UNROLLED(m, Steps) {
+      inputs[m] = patch + offset_of_step(p, lesser(first_step + own_step + m * kWarp, steps - 1));
+    }
+    float sums[Steps * kStemChannels] = {};
+    const int end = lesser((part + 1) * a.part_size, a.tiles);
+#pragma unroll 1
+    for (int number = part * a.part_size; number < end; ++number) {
+      const StemTile tile(p, number);
+      const int count = copy_upstream(p, tile, first_channel, dy, offsets);
+      copy_patch(p, tile, patch);
+      __syncthreads();
+      const int each = (count + a.position_warps - 1) / a.position_warps;
+      const int last = lesser((share + 1) * each, count);
+#pragma unroll 4
+      for (int i = share * each; i < last; ++i) {
+        add_products(inputs, offsets[i], dy + own_channel + i * pitch, sums);
+      }
+      __syncthreads();
+    }
+
+    // The shares meet in shared memory, as (share, channel, step). One more step in each row keeps
+    // the channels in different banks.
+    float* const shares = dynamic_shared<float>();
+    const int row = a.block_steps.value + 1, channels = p.block_channels.value;
+    PO_UNROLLED(m, Steps) PO_UNROLLED(n, kStemChannels) {
+      shares[(share * channels + own_channel + n) * row + own_step + m * kWarp] =
+          sums[m * kStemChannels + n];
+    }
+    __syncthreads();
+    float* const dw = p.result + i64{part} * p.out_channels * steps;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < channels * a.block_steps.value; i += blockDim.x) {
+      int slow = i;
+      const int fast = peel(slow, p.channels_last ? p.block_channels : a.block_steps);
+      const int n = p.channels_last ? fast : slow, m = p.channels_last ? slow : fast;
+      const int channel = first_channel + n, step = first_step + m;
+      if (channel >= p.out_channels || step >= steps) continue;
+      float total = 0;
+#pragma unroll 1
+      for (int k = 0; k < a.position_warps; ++k) total += shares[(k * channels + n) * row + m];
+      dw[p.channels_last ? step * p.out_channels + channel : channel * steps + step] = total;
+    }
     __syncthreads();
   }
 }
