@@ -35,6 +35,13 @@ struct PoolBackward {
   Pool<T, I> pool;
 };
 
+// For windows that neither overlap nor leave gaps, with channels first and rows of whole packs.
+struct PoolDisjointBackward {
+  PO_KERNEL("pool.cu", pool_disjoint_backward);
+  Pool<float, int> pool;
+  float weight;  // Of an average.
+};
+
 template <class T, Pooling Kind>
 struct PoolByWarp {
   PO_KERNEL("pool.cu", pool_by_warp);
@@ -50,6 +57,7 @@ struct PoolSelect {
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/device/unroll.cuh"
 #include "cuda_src/ops/pool/beats.cuh"
 
 namespace po::cuda {
@@ -131,6 +139,48 @@ __global__ void __launch_bounds__(kThreads, sizeof(I) == 4 ? 4 : 2)
   });
 }
 
+// Each input is in one window at most, so a thread writes a pack and adds nothing.
+__global__ void __launch_bounds__(kThreads)
+    pool_disjoint_backward(const __grid_constant__ PoolDisjointBackward a) {
+  const Pool<float, int>& p = a.pool;
+  const Axis<int>&z = p.slide.axes[0], &y = p.slide.axes[1], &x = p.slide.axes[2];
+  for_each_index(p.threads, [&](int pack) {
+    int plane = 4 * pack;
+    int ox = peel(plane, x.in), oy = peel(plane, y.in), oz = peel(plane, z.in);
+    const int column = peel(ox, x.stride), row = peel(oy, y.stride), slab = peel(oz, z.stride);
+    const int out_row = (plane * z.out.value + oz) * y.out.value + oy;
+    const int end = oy < y.out.value && oz < z.out.value ? x.out.value : 0;
+    Pack<float, 4> result{};
+    // Calls body(the window's offset, the place of the pack's first input in its row).
+    const auto for_each_window = [&](const auto& body) {
+#pragma unroll 1
+      for (int place = column; place > -4 && ox < end; ++ox, place -= x.kernel) {
+        body(out_row * x.out.value + ox, place);
+      }
+    };
+    // `winner` counts from the pack's first input, and may be in another row.
+    const auto route = [&](int at, int place, auto winner) {
+      const float upstream = p.from[at];
+      const int lane = winner < 4 && is_below(place + int(winner), x.kernel) ? int(winner) : -1;
+      PO_EACH(l, 4) result.at[l] = lane == l ? upstream : result.at[l];
+    };
+    if (p.taps) {
+      const int row_tap = (slab * y.kernel + row) * x.kernel;
+      for_each_window(
+          [&](int at, int place) { route(at, place, unsigned(p.taps[at] - row_tap - place)); });
+    } else if (p.indices) {
+      const unsigned long own = 4 * pack - plane * p.slide.in_block;
+      for_each_window([&](int at, int place) { route(at, place, p.indices[at] - own); });
+    } else {
+      for_each_window([&](int at, int place) {
+        const float share = a.weight * p.from[at];
+        PO_EACH(l, 4) result.at[l] = is_below(place + l, x.kernel) ? share : result.at[l];
+      });
+    }
+    store_pack(p.to + 4 * pack, result);
+  });
+}
+
 // For large windows, as in global pooling: a warp shares each output's taps.
 template <class T, Pooling Kind>
 __global__ void __launch_bounds__(kThreads)
@@ -151,16 +201,31 @@ __global__ void __launch_bounds__(kThreads)
     double sum = 0;
     T best = 0;
     i64 winner = -1;
-    for (i64 tap = thread % kWarp; tap < counts[0] * counts[1] * counts[2]; tap += kWarp) {
-      i64 rest = tap, offset = 0, pitch = 1;
+    for (i64 tap = thread % kWarp; tap < counts[0] * counts[1] * counts[2];) {
+      i64 rest = tap, offset = 0, pitch = 1, left_in_row = 0;
 #pragma unroll
       for (int d = 2; d >= 0; --d) {
-        offset += (first[d] + peel(rest, counts[d]) * p.slide.axes[d].dilation.value) * pitch;
+        const i64 coordinate = peel(rest, counts[d]);
+        if (d == 2) left_in_row = counts[d] - coordinate;
+        offset += (first[d] + coordinate * p.slide.axes[d].dilation.value) * pitch;
         pitch *= p.slide.axes[d].in.value;
       }
-      const T value = plane[offset * p.slide.inner.value];
-      sum += value;
-      if (winner < 0 || beats(value, best)) best = value, winner = offset;
+      // The lane's other taps in this row need no division.
+      const int steps = lesser<i64>((left_in_row - 1) / kWarp + 1, 1 << 30);
+      const auto apart = Unsigned<i64>(p.slide.axes[2].dilation.value) * kWarp;
+      const auto value_at = [&](int i) {
+        return plane[i64(offset + i * apart) * p.slide.inner.value];
+      };
+      int row_winner = -1;
+      if (Kind == Pooling::kMax && winner < 0) best = value_at(0), row_winner = 0;
+#pragma unroll 4
+      for (int i = 0; i < steps; ++i) {
+        const T value = value_at(i);
+        sum += value;
+        if (beats(value, best)) best = value, row_winner = i;
+      }
+      if (row_winner >= 0) winner = offset + row_winner * apart;
+      tap += i64{steps} * kWarp;
     }
     for (int apart = kWarp / 2; apart > 0; apart /= 2) {
       if constexpr (Kind == Pooling::kAverage) {
@@ -222,20 +287,36 @@ bool start_square(Session& session, const Pool<float, int>& p, Pooling kind, boo
                             backward);
 }
 
+bool start_disjoint_backward(Session& session, Pool<float, int> p, Pooling kind) {
+  double taps = 1;
+  for (const Axis<int>& axis : p.slide.axes) {
+    if (axis.stride.value != axis.kernel || axis.dilation.value != 1) return false;
+    if (axis.before != 0 || axis.after < 0 || axis.out.value * axis.kernel > axis.in.value)
+      return false;
+    taps *= axis.kernel;
+  }
+  if (p.slide.inner.value > 1 || p.slide.axes[2].in.value % 4) return false;
+  p.threads = p.outer * p.slide.in_block / 4;
+  const float weight = kind == Pooling::kAverage && !p.summed ? 1 / taps : 1;
+  launch(session, blocks_for(p.threads), PoolDisjointBackward{p, weight});
+  return true;
+}
+
 // Whether a faster kernel has taken the place of the one with these arguments.
 template <class Arguments>
-bool start_square(Session&, const Arguments&) {
+bool start_faster(Session&, const Arguments&) {
   return false;
 }
 
 template <Pooling Kind>
-bool start_square(Session& session, const PoolForward<float, int, Kind>& a) {
+bool start_faster(Session& session, const PoolForward<float, int, Kind>& a) {
   return start_square(session, a.pool, Kind, false);
 }
 
 template <Pooling Kind>
-bool start_square(Session& session, const PoolBackward<float, int, Kind>& a) {
-  return start_square(session, a.pool, Kind, true);
+bool start_faster(Session& session, const PoolBackward<float, int, Kind>& a) {
+  return start_square(session, a.pool, Kind, true) ||
+         start_disjoint_backward(session, a.pool, Kind);
 }
 
 // `x` is the larger array's shape: the input, or for a gradient the output.
@@ -300,7 +381,7 @@ class Layer {
                        problem_.count == pool::Count::kPadded,
                        problem_.count == pool::Count::kOne};
     const Arguments arguments{p};
-    if (!start_square(session_, arguments)) launch(session_, blocks_for(threads), arguments);
+    if (!start_faster(session_, arguments)) launch(session_, blocks_for(threads), arguments);
   }
 
   Session& session_;

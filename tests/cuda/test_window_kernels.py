@@ -51,8 +51,8 @@ def test_lrn(rng, shape, kernel, size, beta):
         ((2, 19, 5, 8), 2, 2, 0, True),
         ((2, 19, 6, 8), 3, 2, 1, True),
         ((2, 19, 5, 8), 3, 1, 2, True),
-        ((2, 2, 35, 7), 2, 2, 1, False),
-        ((2, 2, 36, 8), 3, 2, 0, False),
+        ((2, 2, 67, 7), 2, 2, 1, False),
+        ((2, 2, 68, 8), 3, 2, 0, False),
     ],
 )
 def test_square_pooling(rng, shape, size, stride, padding, last):
@@ -69,6 +69,22 @@ def test_square_pooling(rng, shape, size, stride, padding, last):
         pair = getattr(po, f"{name}2d"), getattr(reference, name)
         with launching("pool_square", "pool_square"):
             USUAL.check(*(partial(f, **window, **options) for f in pair), values)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "forward"),
+    [
+        ((2, 3, 20), 3, "pool_forward"),
+        ((2, 2, 5, 7, 8), (2, 3, 1), "pool_forward"),
+        ((2, 2, 9, 152), (4, 70), "pool_by_warp"),
+    ],
+)
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+def test_disjoint_pooling(rng, name, shape, size, forward):
+    x = rng.integers(0, 50, shape).astype("float32")
+    pair = getattr(po, f"{name}{x.ndim - 2}d"), getattr(reference, name)
+    with launching(forward, "pool_disjoint_backward"):
+        USUAL.check(*(partial(f, kernel_size=size) for f in pair), x)
 
 
 @pytest.mark.parametrize("layer", [po.lrn, partial(po.avg_pool2d, kernel_size=2)])

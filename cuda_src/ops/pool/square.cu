@@ -142,13 +142,16 @@ struct Strip {
     // The column of x within the first of those windows.
     const int place = kBefore * S + (kByColumn ? kLeft : padded % S);
     const int height = p.y.out.value, width = p.x.out.value, start = first - (kSteps - 1);
+    // The input's rows that this thread writes.
+    const int upper = greater(first * S - p.y.before, 0);
+    const int rows = greater(lesser((first + writes) * S - p.y.before, p.y.in.value) - upper, 0);
     float weights[kReaders];
     PO_EACH(r, kReaders) weights[r] = Average ? 1.f / greater(count(p.x, out + r), 1) : 1;
     float sums[kSteps * S][kIn] = {};
     const float* from = p.from + offset(height, width, start, out);
     const unsigned char* winners = Average ? nullptr : p.taps + offset(height, width, start, out);
     float* to = p.to + offset(p.y.in.value, p.x.in.value, start * S - p.y.before, x);
-#pragma unroll 1
+#pragma unroll(Own == Lanes::kOne && !Average ? 2 : 1)
     for (int step = start; step < first + run; ++step) {
       // A window that does not exist adds a zero.
       float upstream[kByColumn ? kReaders : kReaders * kIn];
@@ -164,19 +167,20 @@ struct Strip {
         PO_EACH(row, kSteps * S) sums[row][l] = row + S < K ? sums[row + S][l] : 0;
         PO_EACH(r, kReaders) {
           const int t = place + kByColumn * l - r * S, i = kByColumn ? r : r * kIn + l;
-          if (!is_below(t, K)) continue;
+          const bool holds = is_below(t, K);
+          if ((kByColumn || Average) && !holds) continue;
+          // The winner's row times K, if it is in this column. No byte is as large as 256.
+          const int winner = taps[i] - (holds ? t : 256);
           PO_EACH(row, K) {
             if (Average) sums[row][l] += row_weight * weights[r] * upstream[i];
-            if (!Average && taps[i] - t == row * K) sums[row][l] += upstream[i];
+            if (!Average && winner == row * K) sums[row][l] += upstream[i];
           }
         }
       }
       PO_EACH(s, S) {
         Pack<float, kIn> result;
         PO_EACH(l, kIn) result.at[l] = sums[s][l];
-        if (is_below(step - first, writes) && is_below(step * S - p.y.before + s, p.y.in.value)) {
-          store_pack(to, result);
-        }
+        if (is_below(step * S - p.y.before + s - upper, rows)) store_pack(to, result);
         to += p.x.in.value * inner();
       }
     }
@@ -229,7 +233,7 @@ void start(Session& session, SquarePool p) {
   const int first = Backward ? p.y.before / S : 0;
   const int end = Backward ? ceil_div(p.y.in.value + p.y.before, S) : p.y.out.value;
   // Each run first repeats some steps of the one above. It is long enough to make those few.
-  constexpr int kLongestRun = Own == Lanes::kOne ? 16 : std::max(8, 8 * ((K - 1) / S));
+  constexpr int kLongestRun = Own == Lanes::kOne ? 16 << Backward : std::max(8, 8 * ((K - 1) / S));
   const int run = ceil_div(end - first, ceil_div(end - first, kLongestRun));
   const int runs = ceil_div(end - first, run);
   const int threads = p.outer * runs * columns * inner;
