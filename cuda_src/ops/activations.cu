@@ -1,4 +1,4 @@
-// The activations, their gradients, and sine with cosine: a thread for each element.
+// The activations, their gradients, and sine with cosine: a thread takes a pack at a time.
 #include "common_src/ops/activations.h"
 #include "cuda_src/operation.h"
 
@@ -12,6 +12,7 @@ struct Activate {
   T* result;
   i64 size;
   activations::Function function;
+  bool aligned;
 };
 
 template <class T>
@@ -26,15 +27,20 @@ struct SineAndCosine {
 
 #ifdef __CUDACC_RTC__
 #include "cuda_src/ops/activations.cuh"
+#include "cuda_src/ops/elementwise.cuh"
 
 namespace po::cuda {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     apply_activation(const __grid_constant__ Activate<T> a) {
-  for_each_index(a.size, [&](i64 i) {
-    a.result[i] =
-        a.dy ? activation_gradient(a.function, a.x[i], a.dy[i]) : activated(a.function, a.x[i]);
+  activations::with_formula<T, T, ScalarMath<T>>(a.function, [&](auto formula) {
+    const auto value = [&](T x) { return formula.value(x); };
+    const auto gradient = [&](T x, T dy) { return formula.gradient(x, dy); };
+    for_each_pack<T>(a.size, a.aligned, [&](const PackAt<T>& at) {
+      const auto x = at.load(a.x);
+      at.store(a.result, a.dy ? map_pack(gradient, x, at.load(a.dy)) : map_pack(value, x));
+    });
   });
 }
 
@@ -51,6 +57,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace po::cuda
 
 #else
+#include "cuda_src/ops/elementwise.h"
+
 namespace po::cuda {
 namespace {
 
@@ -59,9 +67,10 @@ void launch_activation(Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const i64 size = Shape(call.inputs[0]).elements();
-    launch(session, blocks_for(size),
-           Activate<T>{session.input<T>(0), session.input<T>(1), session.output<T>(0), size,
-                       kRead(call)});
+    const T *x = session.input<T>(0), *dy = session.input<T>(1);
+    T* const result = session.output<T>(0);
+    launch(session, blocks_for_packs<T>(size),
+           Activate<T>{x, dy, result, size, kRead(call), are_aligned(x, dy, result)});
   });
 }
 

@@ -1,4 +1,4 @@
-// GELU and its gradient: a thread for each element.
+// GELU and its gradient: a thread takes a pack at a time.
 #include "common_src/ops/gelu.h"
 #include "cuda_src/operation.h"
 
@@ -12,30 +12,38 @@ struct Gelu {
   T* result;
   i64 size;
   gelu::Form form;
+  bool aligned;
 };
 
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/ops/elementwise.cuh"
+
 namespace po::cuda {
 
 template <gelu::Form form, class T>
-PO_DEVICE T gelu_element(const Gelu<T>& a, i64 i) {
+PO_DEVICE void gelu_in_form(const Gelu<T>& a) {
   const auto power = [](T exponent) -> T { return exp(exponent); };
-  return a.dy ? a.dy[i] * gelu::slope<form, T>(a.x[i], power) : gelu::value<form, T>(a.x[i], power);
+  const auto value = [&](T x) { return gelu::value<form, T>(x, power); };
+  const auto gradient = [&](T x, T dy) { return dy * gelu::slope<form, T>(x, power); };
+  for_each_pack<T>(a.size, a.aligned, [&](const PackAt<T>& at) {
+    const auto x = at.load(a.x);
+    at.store(a.result, a.dy ? map_pack(gradient, x, at.load(a.dy)) : map_pack(value, x));
+  });
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) apply_gelu(const __grid_constant__ Gelu<T> a) {
-  for_each_index(a.size, [&](i64 i) {
-    a.result[i] = a.form == gelu::Form::kExact ? gelu_element<gelu::Form::kExact>(a, i)
-                                               : gelu_element<gelu::Form::kTanh>(a, i);
-  });
+  a.form == gelu::Form::kExact ? gelu_in_form<gelu::Form::kExact>(a)
+                               : gelu_in_form<gelu::Form::kTanh>(a);
 }
 
 }  // namespace po::cuda
 
 #else
+#include "cuda_src/ops/elementwise.h"
+
 namespace po::cuda {
 namespace {
 
@@ -43,9 +51,10 @@ void launch_gelu(Session& session, const po_call& call) {
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const i64 size = Shape(call.inputs[0]).elements();
-    launch(session, blocks_for(size),
-           Gelu<T>{session.input<T>(0), session.input<T>(1), session.output<T>(0), size,
-                   gelu::Params(call).form});
+    const T *x = session.input<T>(0), *dy = session.input<T>(1);
+    T* const result = session.output<T>(0);
+    launch(session, blocks_for_packs<T>(size),
+           Gelu<T>{x, dy, result, size, gelu::Params(call).form, are_aligned(x, dy, result)});
   });
 }
 

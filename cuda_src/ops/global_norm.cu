@@ -21,21 +21,30 @@ struct JoinNorms {
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/ops/elementwise.cuh"
+
 namespace po::cuda {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     stretch_norms(const __grid_constant__ StretchNorms<T> a) {
+  constexpr int kStep = kThreads * kPack<T>;
   __shared__ T scratch[kThreads], total;
   for (i64 s = blockIdx.x; s < a.stretches.count; s += gridDim.x) {
     const global_norm::Stretch<T> stretch = a.stretches[s];
+    const int packed = reinterpret_cast<Unsigned<i64>>(stretch.data) % 16 ? 0 : stretch.size;
     const double norm = global_norm::norm_from<T>([&](T scale) {
       T sum = 0;
+      const auto add = [&](const Pack<T, kPack<T>>& values) {
+        PO_EACH(k, kPack<T>) sum += (scale * values.at[k]) * (scale * values.at[k]);
+      };
+      // The first loop has several loads in flight. The second adds in the same order.
+      int i = threadIdx.x * kPack<T>;
 #pragma unroll 4
-      for (int i = threadIdx.x; i < stretch.size; i += kThreads) {
-        const T value = scale * stretch.data[i];
-        sum += value * value;
-      }
+      for (; i + kPack<T> <= packed; i += kStep) add(load_pack<kPack<T>>(stretch.data + i));
+#pragma unroll 1
+      for (; i < stretch.size; i += kStep)
+        add(PackAt<T>(i, stretch.size, false).load(stretch.data));
       sum = column_sum(sum, 1, scratch);
       // Every thread needs the sum, to agree on whether it is taken again.
       if (threadIdx.x == 0) total = sum;

@@ -1,4 +1,4 @@
-// Sigmoid cross-entropy and its gradient: a thread for each element.
+// Sigmoid cross-entropy and its gradient: a thread takes a pack at a time.
 #include "common_src/ops/sigmoid_loss.h"
 #include "cuda_src/operation.h"
 
@@ -11,11 +11,14 @@ struct SigmoidLoss {
   const T *x, *targets, *dy;
   T* result;
   i64 size;
+  bool aligned;
 };
 
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/ops/elementwise.cuh"
+
 namespace po::cuda {
 
 template <class T>
@@ -23,15 +26,24 @@ __global__ void __launch_bounds__(kThreads)
     apply_sigmoid_loss(const __grid_constant__ SigmoidLoss<T> a) {
   const auto power = [](T exponent) -> T { return exp(exponent); };
   const auto logarithm = [](T odds) -> T { return log1p(odds); };
-  for_each_index(a.size, [&](i64 i) {
-    a.result[i] = a.dy ? a.dy[i] * sigmoid_loss::slope(a.x[i], a.targets[i], power)
-                       : sigmoid_loss::value(a.x[i], a.targets[i], power, logarithm);
+  const auto value = [&](T x, T target) {
+    return sigmoid_loss::value(x, target, power, logarithm);
+  };
+  const auto gradient = [&](T x, T target, T dy) {
+    return dy * sigmoid_loss::slope(x, target, power);
+  };
+  for_each_pack<T>(a.size, a.aligned, [&](const PackAt<T>& at) {
+    const auto x = at.load(a.x), targets = at.load(a.targets);
+    at.store(a.result,
+             a.dy ? map_pack(gradient, x, targets, at.load(a.dy)) : map_pack(value, x, targets));
   });
 }
 
 }  // namespace po::cuda
 
 #else
+#include "cuda_src/ops/elementwise.h"
+
 namespace po::cuda {
 namespace {
 
@@ -39,9 +51,10 @@ const Launcher launcher("sigmoid_loss", [](Session& session, const po_call& call
   with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     const i64 size = Shape(call.inputs[0]).elements();
-    launch(session, blocks_for(size),
-           SigmoidLoss<T>{session.input<T>(0), session.input<T>(1), session.input<T>(2),
-                          session.output<T>(0), size});
+    const T *x = session.input<T>(0), *targets = session.input<T>(1), *dy = session.input<T>(2);
+    T* const result = session.output<T>(0);
+    launch(session, blocks_for_packs<T>(size),
+           SigmoidLoss<T>{x, targets, dy, result, size, are_aligned(x, targets, dy, result)});
   });
 });
 
