@@ -1,110 +1,98 @@
 // Softmax and cross-entropy: the rows that common_src/ops/softmax.h computes on.
-//
-// The data is (outer, classes, inner). A team of threads shares a row, and a block holds as many
-// teams as fit. Neighbouring threads are in one team if rows are contiguous, else in different
-// ones.
-#include "common_src/ops/softmax.h"
 #include "cuda_src/operation.h"
-
-namespace po::cuda {
-
-template <class T>
-struct SoftmaxRows {
-  PO_KERNEL("softmax.cu", softmax_rows);
-  const T *first, *second, *upstream;
-  const i64* labels;
-  T *result, *loss;
-  i64 rows, classes;
-  Divisor<i64> inner;
-  int team;  // A power of two.
-  softmax::Formula formula;
-  softmax::Labelling<T> labelling;
-};
-
-}  // namespace po::cuda
+#include "cuda_src/ops/softmax.h"
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/ops/softmax_kept.cuh"
+
 namespace po::cuda {
-
-template <class T>
-struct TeamRow {
-  using Real = T;
-  using Value = T;
-
-  const SoftmaxRows<T>& a;
-  const softmax::Labelling<T>& labelling;
-  T* scratch;
-  int member, apart;  // This thread's number in its team, and the threads from one to the next.
-  bool real;          // A team past the last row only takes part in the barriers.
-  i64 row, origin, label;
-
-  PO_DEVICE i64 offset(i64 c) const { return origin + c * a.inner.value; }
-  PO_DEVICE T first(i64 c) const { return a.first[offset(c)]; }
-  PO_DEVICE T second(i64 c) const { return a.second[offset(c)]; }
-  PO_DEVICE T written(i64 c) const { return a.result[offset(c)]; }
-  PO_DEVICE void write(i64 c, T value) const { a.result[offset(c)] = value; }
-  // Labels that start on the device have not been validated. A bad one makes its row NaN.
-  PO_DEVICE bool valid() const { return real && label >= 0 && label < a.classes; }
-  PO_DEVICE T if_label(i64 c, T value) const {
-    return !valid() ? not_a_number<T>() : c == label ? value : 0;
-  }
-  PO_DEVICE T at_label() const { return valid() ? first(label) : not_a_number<T>(); }
-  PO_DEVICE T unless_ignored(T value) const { return labelling.ignores(label) ? 0 : value; }
-  PO_DEVICE T upstream() const { return real ? a.upstream[row] : 0; }
-  PO_DEVICE void write_loss(T value) const {
-    if (real && member == 0) a.loss[row] = value;
-  }
-  static PO_DEVICE T exp(T x) { return ::exp(x); }
-  static PO_DEVICE T log(T x) { return ::log(x); }
-
-  template <class F>
-  PO_DEVICE void each(const F& f) const {
-#pragma unroll 2
-    for (i64 c = real ? member : a.classes; c < a.classes; c += a.team) f(c);
-  }
-
-  template <class F, class Combine>
-  PO_DEVICE T reduce(const F& f, T value, const Combine& combine) const {
-    each([&](i64 c) { value = combine(value, f(c)); });
-    if (a.team == 1) return value;
-    scratch[threadIdx.x] = value;
-    __syncthreads();
-    for (int half = a.team / 2; half > 0; half /= 2) {
-      if (member < half) {
-        scratch[threadIdx.x] = value = combine(value, scratch[threadIdx.x + half * apart]);
-      }
-      __syncthreads();
-    }
-    value = scratch[threadIdx.x - member * apart];
-    __syncthreads();
-    return value;
-  }
-
-  template <class F>
-  PO_DEVICE T sum(const F& f) const {
-    return reduce(f, T(0), [](T p, T q) { return p + q; });
-  }
-  template <class F>
-  PO_DEVICE T max(const F& f) const {
-    return reduce(f, -infinity<T>(), [](T p, T q) { return greater(p, q); });
-  }
-};
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    softmax_rows(const __grid_constant__ SoftmaxRows<T> a) {
-  __shared__ T scratch[kThreads];
-  const int teams = kThreads / a.team, apart = a.inner.value == 1 ? 1 : teams;
-  const int member = threadIdx.x / apart % a.team;
-  const int own = a.inner.value == 1 ? threadIdx.x / a.team : threadIdx.x % teams;
-  for (i64 first = i64(blockIdx.x) * teams; first < a.rows; first += i64(gridDim.x) * teams) {
-    const i64 row = first + own;
-    const bool real = row < a.rows;
-    i64 outer = row;
-    const i64 inner = peel(outer, a.inner), origin = outer * a.classes * a.inner.value + inner;
-    const i64 label = real && a.labels ? a.labels[row] : 0;
-    softmax::compute(a.formula,
-                     TeamRow<T>{a, a.labelling, scratch, member, apart, real, row, origin, label});
+    softmax_kept(const __grid_constant__ SoftmaxKept<T> a) {
+  __shared__ float scratch[kThreads];
+  __shared__ Pack<float, 4> tile[KeptRow::kTile / 4];
+  const SoftmaxWork<T>& work = a.work;
+  const Team<kThreads> team(work.team_bits, a.layout != RowLayout::kAcross);
+  const int index = blockIdx.x * team.teams + team.own, outer = index / a.inner;
+  const i64 origin = i64(outer * a.inner.value) * (int(work.classes) - 1) + index;
+  KeptRow row({work, team, scratch, index, origin, a.inner.value}, a.layout,
+              reinterpret_cast<float*>(tile));
+  row.load();
+  softmax::compute(work.formula, row);
+  if (!softmax::gives_loss(work.formula)) row.store();
+}
+
+template <int N>
+inline constexpr int kRowBlock = N == 1 ? kThreads : kLongRowThreads;
+
+template <int N>
+struct ClassIndex {
+  using Type = int;
+};
+template <>
+struct ClassIndex<1> {
+  using Type = i64;
+};
+
+// A row that stays in memory.
+template <class T, int N>
+struct PassedRow : TeamRow<T, kRowBlock<N>, PassedRow<T, N>> {
+  // A thread's place in a pass. The other arrays may be absent, so are loaded only where used.
+  struct Place {
+    Pack<T, N> first, written, result;
+    i64 offset;
+    int label;
+    bool has_result;
+  };
+  struct At {
+    Place& place;
+    int k;
+  };
+
+  PO_DEVICE T first(const At& at) const { return at.place.first.at[at.k]; }
+  PO_DEVICE T second(const At& at) const {
+    return load_input<N>(this->work.second + at.place.offset).at[at.k];
+  }
+  PO_DEVICE T written(const At& at) const {
+    if (at.k == 0) at.place.written = load_output<N>(this->work.result + at.place.offset);
+    return at.place.written.at[at.k];
+  }
+  PO_DEVICE bool is_label(const At& at) const { return at.k == at.place.label; }
+  PO_DEVICE void write(const At& at, T value) const {
+    at.place.result.at[at.k] = value, at.place.has_result = true;
+  }
+
+  template <class F>
+  PO_DEVICE void each(const F& f) const {
+    using Class = typename ClassIndex<N>::Type;
+    const Class classes = this->real ? this->work.classes : 0,
+                label = this->valid ? this->label : -1;
+    const i64 stride = N == 1 ? this->stride : 1;
+#pragma unroll 2
+    for (Class c = N * this->team.member; c < classes; c += N * this->team.size) {
+      const i64 offset = this->origin + c * stride;
+      Place place{load_input<N>(this->work.first + offset), {},   {}, offset,
+                  int(N == 1 ? label != c : label - c),     false};
+#pragma unroll
+      for (int k = 0; k < N; ++k) f(At{place, k});
+      if (place.has_result) store_output(this->work.result + offset, place.result);
+    }
+  }
+};
+
+template <class T, int N>
+__global__ void __launch_bounds__(kRowBlock<N>, N == 1 ? 2 : 1)
+    softmax_rows(const __grid_constant__ SoftmaxRows<T, N> a) {
+  __shared__ T scratch[kRowBlock<N>];
+  const SoftmaxWork<T>& work = a.work;
+  const Team<kRowBlock<N>> team(work.team_bits, N > 1 || a.inner.value == 1);
+  for (i64 first = i64(blockIdx.x) * team.teams; first < work.rows;
+       first += i64(gridDim.x) * team.teams) {
+    const i64 row = first + team.own;
+    const i64 origin = row / a.inner * a.inner.value * (work.classes - 1) + row;
+    softmax::compute(work.formula,
+                     PassedRow<T, N>{{work, team, scratch, row, origin, a.inner.value}});
   }
 }
 
@@ -114,6 +102,52 @@ __global__ void __launch_bounds__(kThreads, 2)
 namespace po::cuda {
 namespace {
 
+// The smallest team, of at most `threads`, whose members have at most `each` classes.
+int team_bits_for(i64 classes, i64 each, int threads) {
+  int bits = 0;
+  while (1 << bits < threads && each << bits < classes) ++bits;
+  return bits;
+}
+
+// The kernel decides the order of the sums, so a misaligned input is copied and keeps its kernel.
+// Outputs start an allocation, and so are aligned.
+void align_inputs(Session& session, SoftmaxWork<float>& work) {
+  const CopyAxis all{work.rows * work.classes, 1, 1};
+  for (const float** input : {&work.first, &work.second}) {
+    if (are_aligned(*input)) continue;
+    float* const copy = session.workspace<float>(all.size);
+    gather(session, copy, *input, sizeof(float), &all, 1);
+    *input = copy;
+  }
+}
+
+// Whether a kernel that moves packs took the work.
+bool launch_in_packs(Session& session, SoftmaxWork<float> work, i64 inner) {
+  const RowLayout layout = inner > 1          ? RowLayout::kAcross
+                           : work.classes % 4 ? RowLayout::kRagged
+                                              : RowLayout::kWholePacks;
+  // Ragged rows fill whole packs four at a time. Across rows, eight fill a sector.
+  const int least_teams = layout == RowLayout::kAcross ? 8 : layout == RowLayout::kRagged ? 4 : 1;
+  const bool fits = work.classes <= 4 * kKeptPacks * kThreads / least_teams &&
+                    work.rows < 1 << 30 && inner < 1 << 24;
+  if (work.classes == 0 || work.classes >= 1 << 30 || (inner > 1 && inner % 4) ||
+      (!fits && layout != RowLayout::kWholePacks)) {
+    return false;
+  }
+  align_inputs(session, work);
+  const int threads = fits ? kThreads : kLongRowThreads;
+  work.team_bits = team_bits_for(work.classes, 4 * kKeptPacks * (fits ? 1 : 2), threads);
+  const i64 blocks = ceil_div(work.rows, threads >> work.team_bits);
+  Launch how = session.looping(blocks, threads);
+  if (fits) {
+    how.grid.x = blocks;
+    launch(session, how, SoftmaxKept<float>{work, divisor<int>(inner), layout});
+  } else {
+    launch(session, how, SoftmaxRows<float, 4>{work, divisor<i64>(1)});
+  }
+  return true;
+}
+
 // A team grows until its threads have about this many elements each. Where rows are not
 // contiguous, a larger team means shorter stretches of memory for a warp, so it grows later.
 constexpr i64 kElementsAlong = 4, kElementsAcross = 64;
@@ -121,23 +155,28 @@ constexpr i64 kElementsAlong = 4, kElementsAcross = 64;
 const Launcher launcher("softmax", [](Session& session, const po_call& call) {
   const softmax::Params params(call);
   const softmax::Formula formula = params.formula;
-  const po_tensor& x = call.inputs[0];
-  const ChannelView view = params.view(x);
-  const i64 outer = view.outer, classes = view.channels, inner = view.inner;
-  int team = 1;
-  while (team < kThreads && team * (inner == 1 ? kElementsAlong : kElementsAcross) < classes) {
-    team *= 2;
-  }
-  with_float_type(x, [&](auto zero) {
+  const ChannelView view = params.view(call.inputs[0]);
+  const i64 rows = view.outer * view.inner, classes = view.channels, inner = view.inner;
+  const int bits = team_bits_for(classes, inner == 1 ? kElementsAlong : kElementsAcross, kThreads);
+  with_float_type(call.inputs[0], [&](auto zero) {
     using T = decltype(zero);
     T* const result = session.output<T>(0);
     T* const loss = call.n_outputs > 1 ? session.output<T>(1) : result;
-    launch(
-        session, blocks_for(outer * inner * team),
-        SoftmaxRows<T>{session.input<T>(0), has_second(formula) ? session.input<T>(1) : nullptr,
-                       session.input<T>(2), has_labels(formula) ? session.input<i64>(1) : nullptr,
-                       result, loss, outer * inner, classes, divisor<i64>(inner), team, formula,
-                       params.labelling<T>(classes)});
+    const SoftmaxWork<T> work{session.input<T>(0),
+                              has_second(formula) ? session.input<T>(1) : nullptr,
+                              session.input<T>(2),
+                              has_labels(formula) ? session.input<i64>(1) : nullptr,
+                              result,
+                              loss,
+                              rows,
+                              classes,
+                              bits,
+                              formula,
+                              params.labelling<T>(classes)};
+    if constexpr (kSame<T, float>) {
+      if (launch_in_packs(session, work, inner)) return;
+    }
+    launch(session, blocks_for(rows << bits), SoftmaxRows<T, 1>{work, divisor<i64>(inner)});
   });
 });
 

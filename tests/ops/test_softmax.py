@@ -92,6 +92,12 @@ LARGE = {
 }
 
 
+def other_graphs(dtype):
+    """Rows that are too long for a GPU's registers."""
+    [x] = symbols(values := [np.ones((1, 8196), dtype)])
+    yield [x], [po.softmax(x)], values
+
+
 def check_all(backend, x, targets, axis):
     rows = np.delete(x.shape, axis)
     labels = np.random.default_rng(0).integers(x.shape[axis], size=rows, dtype="int32")
