@@ -1,7 +1,7 @@
 #include "cuda_src/ops/channel_sum.h"
 
 #include "common_src/ops/channel_sum.h"
-#include "cuda_src/ops/conv/aligned.h"
+#include "cuda_src/host/aligned.h"
 
 namespace po::cuda {
 namespace {
@@ -13,8 +13,8 @@ template <class T>
 void sum_parts(Session& session, const T* x, i64 outer, i64 channels, i64 inner, i64 most_parts,
                T* sums) {
   SumByChannel<T> a{};
-  const bool packed = (inner == 1 ? channels : inner) % kPack<T> == 0;
-  a.x = packed ? realigned(session, x, outer * channels * inner) : x;
+  const bool packed = outer * inner > 0 && (inner == 1 ? channels : inner) % kPack<T> == 0;
+  a.x = packed ? aligned_or_copied<kPack<T>>(session, x, outer * channels * inner) : x;
   a.item = !packed ? SumItem::kOne : inner == 1 ? SumItem::kChannels : SumItem::kPositions;
   a.columns = a.item == SumItem::kChannels ? channels / kPack<T> : channels;
   const i64 items = a.item == SumItem::kPositions ? inner / kPack<T> : inner;

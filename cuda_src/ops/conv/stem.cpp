@@ -1,7 +1,7 @@
 #include "cuda_src/ops/conv/stem.h"
 
+#include "cuda_src/host/aligned.h"
 #include "cuda_src/ops/channel_sum.h"
-#include "cuda_src/ops/conv/aligned.h"
 
 namespace po::cuda {
 namespace {
@@ -174,8 +174,10 @@ bool convolve_stem(Session& session, const Problem& p, Direction direction,
   StemOutput<kStemPositions> output{plan.describe(arrays), arrays.epilogue};
   Stem& stem = output.stem;
   if (p.channels_last) {
-    stem.other = realigned(session, stem.other, for_weights ? outputs : steps * p.out_channels);
-    output.epilogue.added = realigned(session, output.epilogue.added, outputs);
+    stem.other = aligned_or_copied<kPack<float>>(session, stem.other,
+                                                 for_weights ? outputs : steps * p.out_channels);
+    output.epilogue.added =
+        aligned_or_copied<kPack<float>>(session, output.epilogue.added, outputs);
   }
   if (for_weights) {
     t.lane_steps == 1 ? sum_weights<1>(session, p, t, stem) : sum_weights<2>(session, p, t, stem);

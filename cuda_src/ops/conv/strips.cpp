@@ -1,7 +1,7 @@
 #include "cuda_src/ops/conv/strips.h"
 
+#include "cuda_src/host/aligned.h"
 #include "cuda_src/ops/channel_sum.h"
-#include "cuda_src/ops/conv/aligned.h"
 
 namespace po::cuda {
 namespace {
@@ -113,13 +113,15 @@ void convolve_by_strips(Session& session, const Problem& p, Direction direction,
 
   const i64 in = p.batch * p.groups * volume(p.window, &WindowAxis::in);
   const i64 out = p.batch * p.groups * volume(p.window, &WindowAxis::out);
-  arrays.source = realigned(session, arrays.source, direction == Direction::kInput ? out : in);
-  arrays.epilogue.added = realigned(session, arrays.epilogue.added, out);
-  if (direction == Direction::kWeight) arrays.other = realigned(session, arrays.other, out);
+  arrays.source = aligned_or_copied<kPack<float>>(session, arrays.source,
+                                                  direction == Direction::kInput ? out : in);
+  arrays.epilogue.added = aligned_or_copied<kPack<float>>(session, arrays.epilogue.added, out);
+  if (direction == Direction::kWeight)
+    arrays.other = aligned_or_copied<kPack<float>>(session, arrays.other, out);
   if (!p.channels_last) return run_3x3<kColumns>(session, p, direction, arrays);
   if (direction != Direction::kWeight)
-    arrays.other = realigned(session, arrays.other, 9 * p.groups);
-  arrays.epilogue.bias = realigned(session, arrays.epilogue.bias, p.groups);
+    arrays.other = aligned_or_copied<kPack<float>>(session, arrays.other, 9 * p.groups);
+  arrays.epilogue.bias = aligned_or_copied<kPack<float>>(session, arrays.epilogue.bias, p.groups);
   run_3x3<kChannels>(session, p, direction, arrays);
 }
 
