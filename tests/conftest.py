@@ -40,7 +40,7 @@ OF_KERNELS = {
     f"test_{name}"
     for name in (
         *("declarations", "derivatives", "errors", "generated"),
-        *("libraries", "linkers", "random_graphs", "runtime"),
+        *("large_arrays", "libraries", "linkers", "random_graphs", "runtime"),
     )
 }
 COMPILING = {"numba", "c", "cvm", "cuda-numba", "cuda-c", "jax", "pytorch"}

@@ -61,8 +61,9 @@ PO_DEVICE bool is_packed(const char* run, i64 stride, bool whole) {
   return whole && stride == sizeof(T) && reinterpret_cast<unsigned long>(run) % kBytes == 0;
 }
 
+// Unless told how few blocks will do, NVRTC 13.0 spills to save registers.
 template <class Rule>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     accumulate(const __grid_constant__ AccumulateArguments<Rule> a) {
   using I = typename Rule::Index;
   using T = typename Rule::Value;
