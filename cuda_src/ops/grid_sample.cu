@@ -3,16 +3,10 @@
 // The sampling and the grid's gradient have a thread for each point. The image's gradient would be
 // a scatter, and atomics would round differently on each run. So the points are sorted by their
 // anchor, a pixel among their taps, and each pixel then collects from the anchors around it.
-#include "cuda_src/device/common.cuh"
+#include "cuda_src/ops/grid_math.cuh"
 #include "cuda_src/ops/grid_sample.h"
 
 namespace po::cuda {
-
-template <class T>
-struct Math {
-  static PO_DEVICE T floor(T x) { return ::floor(x); }
-  static PO_DEVICE T clip(T x, T low, T high) { return lesser(greater(x, low), high); }
-};
 
 template <class T>
 struct Tap {
@@ -28,13 +22,14 @@ struct Point {
     for (int d = 0; d < grid::kMostRank; ++d) {
       places[d] = {};
       if (d >= problem.rank) continue;
-      places[d] = grid::locate<Math<T>>(problem.axes[d], problem.grid[index * problem.rank + d]);
+      places[d] =
+          grid::locate<GridMath<T>>(problem.axes[d], problem.grid[index * problem.rank + d]);
     }
   }
 
   PO_DEVICE Tap<T> tap(int d, int k) const {
     const grid::Axis<T>& axis = problem.axes[d];
-    const T pixel = grid::tap_pixel<Math<T>>(axis, places[d], k);
+    const T pixel = grid::tap_pixel<GridMath<T>>(axis, places[d], k);
     return {pixel >= 0 && pixel <= axis.last ? int(pixel) : -1,
             grid::tap_weight(axis.weights[0], places[d], k, axis.taps),
             grid::tap_weight(axis.weights[1], places[d], k, axis.taps)};
@@ -156,53 +151,77 @@ PO_DEVICE i64 anchor_of(const Point<T>& point) {
   return reads ? anchor : point.problem.x.positions.value;
 }
 
-// A block for each run. Keys differ, so a key's place is the number of those below it.
+// A block sorts a run in shared memory, with a bitonic network. Each thread has two keys.
 template <class T>
-__global__ void __launch_bounds__(kThreads) grid_keys(const __grid_constant__ GridKeys<T> a) {
-  __shared__ i64 keys[kThreads];
+__global__ void __launch_bounds__(kGridRun / 2) grid_keys(const __grid_constant__ GridKeys<T> a) {
+  constexpr i64 kLast = ~0ul >> 1;
+  i64* const keys = dynamic_shared<i64>();
+  const int t = threadIdx.x, size = 2 * blockDim.x;
   const i64 points = a.problem.y.positions.value;
-  for (i64 task = blockIdx.x; task < a.problem.batch * a.runs; task += gridDim.x) {
-    const i64 n = task / a.runs, first = task % a.runs * kThreads, p = first + threadIdx.x;
-    const int count = lesser<i64>(points - first, kThreads);
-    const i64 key = p < points ? anchor_of(Point<T>(a.problem, n * points + p)) << 32 | p : 0;
-    keys[threadIdx.x] = key;
-    __syncthreads();
-    if (p < points) {
-      int place = 0;
-      for (int i = 0; i < count; ++i) place += keys[i] < key;
-      a.keys[n * points + first + place] = key;
+  i64 n = blockIdx.x;
+  const i64 first = peel(n, a.runs) * kGridRun;
+#pragma unroll 1
+  for (int i = t; i < size; i += blockDim.x) {
+    const i64 p = first + i;
+    keys[i] = p < points ? anchor_of(Point<T>(a.problem, n * points + p)) << 32 | p : kLast;
+  }
+  __syncthreads();
+  for (int half = 1; half < size; half *= 2) {
+#pragma unroll 1
+    for (int apart = half; apart > 0; apart /= 2) {
+      const int low = t + (t & -apart);
+      const i64 left = keys[low], right = keys[low + apart];
+      if ((right < left) == !(t & half)) keys[low] = right, keys[low + apart] = left;
+      __syncthreads();
     }
-    __syncthreads();
+  }
+#pragma unroll 1
+  for (int i = t; i < size && first + i < points; i += blockDim.x) {
+    a.keys[n * points + first + i] = keys[i];
   }
 }
 
-PO_DEVICE i64 count_below(const i64* sorted, i64 count, i64 key) {
-  i64 low = 0;
-  while (low < count) {
-    const i64 middle = (low + count) / 2;
-    sorted[middle] < key ? low = middle + 1 : count = middle;
+PO_DEVICE unsigned count_below(const i64* sorted, unsigned count, i64 key) {
+  if (count == 0) return 0;
+  unsigned low = 0;
+#pragma unroll 1
+  for (unsigned half = count / 2; half > 0; count -= half, half = count / 2) {
+    low += sorted[low + half] < key ? half : 0;
   }
-  return low;
+  return low + (sorted[low] < key);
 }
 
+// Keys differ, so a key's place is the number of those below it.
 __global__ void __launch_bounds__(kThreads) grid_merge(const __grid_constant__ GridMerge a) {
   for_each_index(a.count, [&](i64 i) {
     i64 n = i;
-    const i64 points = a.points.value, merged = a.run * kGridMergeWays;
-    const i64 first = peel(n, a.points) / merged * merged, key = a.from[i];
-    i64 place = first;
+    const i64 points = a.points.value, merged = a.run * kGridMergeWays, key = a.from[i];
+    const i64 own = peel(n, a.points), first = own & -merged;
+    i64 place = first + (own & (a.run - 1));
+#pragma unroll 1
     for (i64 run = first; run < lesser(first + merged, points); run += a.run) {
+      if (run == (own & -a.run)) continue;
       place += count_below(a.from + n * points + run, lesser(a.run, points - run), key);
     }
     a.to[n * points + place] = key;
   });
 }
 
+// A thread takes kGridStartsEach pixels, kWarp apart. Once it knows the start of the first and of
+// the last, the others have only the points between to search.
 __global__ void __launch_bounds__(kThreads) grid_starts(const __grid_constant__ GridStarts a) {
-  for_each_index(a.count, [&](i64 i) {
-    i64 n = i;
-    const i64 pixel = peel(n, a.slots);
-    a.starts[i] = count_below(a.keys + n * a.points, a.points, pixel << 32);
+  for_each_index(a.threads, [&](i64 thread) {
+    i64 n = thread / kWarp;
+    const int first = peel(n, a.warps) * (kGridStartsEach * kWarp) + thread % kWarp;
+    const i64* const keys = a.keys + n * a.points;
+    int* const starts = a.starts + n * a.slots;
+    const int end = lesser(first + kGridStartsEach * kWarp, a.slots);
+    const unsigned high = count_below(keys, a.points, i64(end) << 32);
+    unsigned low = 0;
+#pragma unroll 1
+    for (int pixel = first; pixel < end; pixel += kWarp) {
+      starts[pixel] = low += count_below(keys + low, high - low, i64(pixel) << 32);
+    }
   });
 }
 
@@ -229,13 +248,15 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) grid_collect(const __grid_constant__ GridCollect<T> a) {
   const GridProblem<T>& problem = a.problem;
   const i64 points = problem.y.positions.value;
+  // Cubic taps lie up to 2 pixels from the anchor, and a reflection may put them on either side.
+  const int taps = problem.axes[0].taps, after = taps / 2, before = taps == grid::kMostTaps ? 2 : 0;
   for_each_group(problem, problem.x, [&](i64 n, i64 first, i64 pixel) {
     int at[grid::kMostRank], low[grid::kMostRank], high[grid::kMostRank], rest = pixel;
 #pragma unroll
     for (int d = 0; d < grid::kMostRank; ++d) {
       at[d] = peel(rest, problem.axes[d].size);
-      low[d] = greater(at[d] - a.after, 0);
-      high[d] = lesser(at[d] + a.before + 1, problem.axes[d].size);
+      low[d] = greater(at[d] - after, 0);
+      high[d] = lesser(at[d] + before + 1, problem.axes[d].size);
     }
     T sums[kGridChannels] = {};
     for (int z = low[2]; z < high[2]; ++z) {

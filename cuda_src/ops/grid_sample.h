@@ -7,6 +7,9 @@ namespace po::cuda {
 
 // Channels that one thread takes, so that they share the work on a point's taps.
 inline constexpr int kGridChannels = 4;
+// The points that one block sorts.
+inline constexpr int kGridRun = 2048;
+inline constexpr int kGridStartsEach = 8;
 // Sorted runs that a pass of the sort merges.
 inline constexpr int kGridMergeWays = 8;
 
@@ -48,15 +51,15 @@ template <class T>
 struct GridKeys {
   PO_KERNEL("grid_sample.cu", grid_keys);
   GridProblem<T> problem;
-  i64* keys;  // [sample][point], sorted in runs of kThreads.
-  i64 runs;   // In one sample.
+  i64* keys;          // [sample][point], sorted in runs of kGridRun.
+  Divisor<i64> runs;  // In one sample.
 };
 
 struct GridMerge {
   PO_KERNEL("grid_sample.cu", grid_merge);
   const i64* from;
   i64* to;
-  i64 count, run;
+  i64 count, run;  // `run` is a power of two.
   Divisor<i64> points;
 };
 
@@ -64,8 +67,9 @@ struct GridStarts {
   PO_KERNEL("grid_sample.cu", grid_starts);
   const i64* keys;
   int* starts;  // [sample][pixel, and one more]: how many points have an earlier anchor.
-  i64 count, points;
-  Divisor<i64> slots;
+  i64 threads;
+  int points, slots;
+  Divisor<i64> warps;  // For one sample.
 };
 
 template <class T>
@@ -76,7 +80,6 @@ struct GridCollect {
   const int* starts;
   const T* dy;
   T* dx;
-  int before, after;  // How far on each axis a tap can lie from its point's anchor.
 };
 
 }  // namespace po::cuda

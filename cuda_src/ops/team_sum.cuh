@@ -15,7 +15,16 @@ PO_DEVICE T sum_within_warp(T value, int team) {
   return value;
 }
 
-// The same for up to kThreads members. The whole block must call this, and `scratch` holds a value
+template <class T>
+PO_DEVICE T sum_of_warp(T value) {
+#pragma unroll
+  for (int apart = kWarp / 2; apart > 0; apart /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, apart);
+  }
+  return value;
+}
+
+// For a team of up to kThreads. The whole block must call this, and `scratch` holds a value
 // for each warp.
 template <class T>
 PO_DEVICE T team_sum(T value, int team, T* scratch) {

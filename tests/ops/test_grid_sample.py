@@ -110,12 +110,12 @@ LARGE = {
 
 
 def other_graphs(dtype):
-    def image_gradient(x, grid):
-        return pytensor.grad(po.grid_sample(x, grid).sum(), x)
+    def sample_and_gradients(x, grid):
+        return [y := po.grid_sample(x, grid), *pytensor.grad(y.sum(), [x, grid])]
 
-    yield graph_of(
-        lambda *xs: [image_gradient(*xs)], np.ones((1, 1, 3), dtype), np.zeros((1, 300, 1), dtype)
-    )
+    # More points than one block sorts.
+    grid = np.linspace(-1, 1, 4200, dtype=dtype).reshape(1, 30, 70, 2)
+    yield graph_of(sample_and_gradients, np.ones((1, 1, 3, 2), dtype), grid)
 
 
 def check(backend, x, grid, **options):
