@@ -6,14 +6,11 @@
 // between blocks.
 #include "common_src/ops/attention.h"
 #include "cuda_src/operation.h"
+#include "cuda_src/ops/attention_tile.h"
 
 namespace po::cuda {
 
-// A thread has kOwn x kOwn elements of a tile, which are kDown rows and kAcross columns apart.
-namespace attention_tile {
-inline constexpr int kOwn = 4, kDown = 8, kAcross = 16;
-inline constexpr int kRows = kOwn * kDown, kColumns = kOwn * kAcross, kTeam = kDown * kAcross;
-}  // namespace attention_tile
+inline constexpr int kMeanTeam = 4;  // Threads for each of the sums below.
 
 // sum(dy * y) for each query of each head, which the gradients subtract from dy v^T.
 template <class T>
@@ -21,6 +18,8 @@ struct AttentionMeans {
   PO_KERNEL("attention.cu", attention_means);
   attention::Problem<T> p;
   T* means;
+  i64 rows;
+  Divisor<i64> queries;
 };
 
 enum class AttentionResult { kY, kDq, kDk, kDv };
@@ -47,232 +46,84 @@ struct AttendMask {
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/ops/attention_tile.cuh"
+#include "cuda_src/ops/team_sum.cuh"
+
 namespace po::cuda {
-namespace attention_tile {
-
-using attention::Matrix;
-
-inline constexpr int kSteps = 16;
-
-// The spare columns keep a warp's accesses in different banks.
-template <class T>
-struct Shared {
-  T left[kSteps][kRows + 1], right[kSteps][kColumns + 1], weights[kRows][kColumns + 1];
-};
-
-PO_DEVICE int row_of(int i) { return threadIdx.x / kAcross + i * kDown; }
-PO_DEVICE int column_of(int j) { return threadIdx.x % kAcross + j * kAcross; }
-PO_DEVICE i64 pieces(i64 size, int piece) { return (size + piece - 1) / piece; }
-
-template <class Body>
-PO_DEVICE void each_own(const Body& body) {
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-#pragma unroll
-    for (int j = 0; j < kOwn; ++j) body(i, j);
-  }
-}
-
-// For each of a thread's rows, combines the values of all the threads that share it.
-template <class T, class Combine>
-PO_DEVICE void across_rows(T (&values)[kOwn], Shared<T>& shared, const Combine& combine) {
-  for (int i = 0; i < kOwn; ++i) shared.weights[row_of(i)][column_of(0)] = values[i];
-  __syncthreads();
-  for (int i = 0; i < kOwn; ++i) {
-    const T* const row = shared.weights[row_of(i)];
-    values[i] = row[0];
-    for (int n = 1; n < kAcross; ++n) values[i] = combine(values[i], row[n]);
-  }
-  __syncthreads();
-}
-
-// The scores of some rows of one head with some columns, and what follows from them.
-template <class T>
-struct Tile {
-  const attention::Problem<T>& p;
-  Shared<T>& shared;
-  i64 head, top, left;
-  bool by_keys;  // Whether the rows are keys, and the columns queries.
-
-  PO_DEVICE i64 query(int i, int j) const {
-    return by_keys ? left + column_of(j) : top + row_of(i);
-  }
-  PO_DEVICE i64 key(int i, int j) const { return by_keys ? top + row_of(i) : left + column_of(j); }
-  PO_DEVICE i64 rows() const { return by_keys ? p.keys : p.queries; }
-  PO_DEVICE i64 columns() const { return by_keys ? p.queries : p.keys; }
-  PO_DEVICE bool is_all_later() const {
-    return p.causal && (by_keys ? top >= left + kColumns : left >= top + kRows);
-  }
-
-  // Each query's row of one stack times each key's row of the other.
-  PO_DEVICE void dots(T (&sums)[kOwn][kOwn], const attention::Stack<const T>& of_queries,
-                      const attention::Stack<const T>& of_keys, i64 steps) const {
-    const Matrix<const T> a = p.heads.of(by_keys ? of_keys : of_queries, head);
-    const Matrix<const T> b = p.heads.of(by_keys ? of_queries : of_keys, head);
-    each_own([&](int i, int j) { sums[i][j] = 0; });
-    for (i64 first = 0; first < steps; first += kSteps) {
-      const int step = threadIdx.x % kSteps;
-      const bool is_real = first + step < steps;
-      for (int n = threadIdx.x / kSteps; n < kColumns; n += kTeam / kSteps) {
-        shared.right[step][n] = is_real && left + n < columns() ? b(left + n, first + step) : 0;
-        if (n < kRows) {
-          shared.left[step][n] = is_real && top + n < rows() ? a(top + n, first + step) : 0;
-        }
-      }
-      __syncthreads();
-#pragma unroll 4
-      for (int s = 0; s < kSteps; ++s) {
-        each_own([&](int i, int j) {
-          sums[i][j] += shared.left[s][row_of(i)] * shared.right[s][column_of(j)];
-        });
-      }
-      __syncthreads();
-    }
-  }
-
-  // -inf where a key is masked, and outside the arrays.
-  PO_DEVICE void scores(T (&s)[kOwn][kOwn]) const {
-    dots(s, p.q, p.k, p.depth);
-    const Matrix<const T> added = p.heads.of(p.added, head);
-    const Matrix<const unsigned char> allowed = p.heads.of(p.allowed, head);
-    each_own([&](int i, int j) {
-      const i64 q = query(i, j), k = key(i, j);
-      const bool takes_part =
-          q < p.queries && k < p.keys && (!p.causal || k <= q) && (!allowed.data || allowed(q, k));
-      const T mask = !takes_part ? -infinity<T>() : added.data ? added(q, k) : 0;
-      s[i][j] = mask == -infinity<T>() ? mask : s[i][j] * p.scale + mask;
-    });
-  }
-
-  // From scores, in place.
-  PO_DEVICE void to_weights(T (&w)[kOwn][kOwn]) const {
-    const Matrix<const T> statistics = p.heads.of(p.statistics, head);
-    each_own([&](int i, int j) {
-      const i64 q = query(i, j);
-      w[i][j] = w[i][j] == -infinity<T>() ? 0 : exp(w[i][j] - statistics(0, q)) * statistics(1, q);
-    });
-  }
-
-  // From weights to ds, in place.
-  PO_DEVICE void to_gradients(T (&w)[kOwn][kOwn], const T* means) const {
-    T dw[kOwn][kOwn];
-    dots(dw, p.dy, p.v, p.width);
-    each_own([&](int i, int j) {
-      if (w[i][j] != 0) w[i][j] *= dw[i][j] - means[head * p.queries + query(i, j)];
-    });
-  }
-
-  // sums += w times x's columns from `first`. A weight of 0 hides a NaN.
-  PO_DEVICE void weigh(T (&sums)[kOwn][kOwn], const T (&w)[kOwn][kOwn], Matrix<const T> x,
-                       i64 first, i64 width) const {
-    each_own([&](int i, int j) { shared.weights[row_of(i)][column_of(j)] = w[i][j]; });
-    PO_ROLLED for (int base = 0; base < kColumns && left + base < columns(); base += kSteps) {
-      const int n = threadIdx.x % kColumns;
-      for (int s = threadIdx.x / kColumns; s < kSteps; s += kTeam / kColumns) {
-        const i64 row = left + base + s;
-        shared.right[s][n] = row < columns() && first + n < width ? x(row, first + n) : 0;
-      }
-      __syncthreads();
-#pragma unroll 4
-      for (int s = 0; s < kSteps; ++s) {
-        each_own([&](int i, int j) {
-          const T weight = shared.weights[row_of(i)][base + s];
-          if (weight != 0) sums[i][j] += weight * shared.right[s][column_of(j)];
-        });
-      }
-      __syncthreads();
-    }
-  }
-};
-
-// The softmax of a thread's queries so far. `totals` cover only its own columns until `finish`.
-template <class T>
-struct Softmax {
-  T highest[kOwn], totals[kOwn] = {};
-
-  // A finite start, so that a masked score less the highest is never NaN.
-  PO_DEVICE Softmax() {
-    for (T& value : highest) value = sizeof(T) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023;
-  }
-
-  // Turns scores into weights, and shrinks the earlier sums to match.
-  PO_DEVICE void take(T (&s)[kOwn][kOwn], T (&sums)[kOwn][kOwn], Shared<T>& shared) {
-    T factors[kOwn];
-    for (int i = 0; i < kOwn; ++i) factors[i] = highest[i];
-    each_own([&](int i, int j) { highest[i] = greater(highest[i], s[i][j]); });
-    across_rows(highest, shared, [](T a, T b) { return greater(a, b); });
-    for (int i = 0; i < kOwn; ++i) totals[i] *= factors[i] = exp(factors[i] - highest[i]);
-    each_own([&](int i, int j) {
-      totals[i] += s[i][j] = exp(s[i][j] - highest[i]);
-      sums[i][j] *= factors[i];
-    });
-  }
-
-  PO_DEVICE void finish(Shared<T>& shared) {
-    across_rows(totals, shared, [](T a, T b) { return a + b; });
-  }
-
-  PO_DEVICE T inverse(int i) const { return totals[i] == 0 ? 0 : 1 / totals[i]; }
-};
-
-}  // namespace attention_tile
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     attention_means(const __grid_constant__ AttentionMeans<T> a) {
   using namespace attention_tile;
   const auto& p = a.p;
-  const i64 rows = p.heads.count() * p.queries, together = kThreads / kAcross;
-  for (i64 first = blockIdx.x * together; first < rows; first += gridDim.x * together) {
-    const i64 row = first + threadIdx.x / kAcross, head = row / p.queries, query = row % p.queries;
+  constexpr int N = kPack<T>;
+  const int member = threadIdx.x % kMeanTeam;
+  for_each_index((a.rows * kMeanTeam + kWarp - 1) & -i64(kWarp), [&](i64 thread) {
+    const i64 row = thread / kMeanTeam;
+    i64 head = lesser(row, a.rows - 1);
+    const i64 query = peel(head, a.queries);
+    Matrix<const T> y = p.y.first.from(query), dy = p.dy.first.from(query);
+    towards_head(p.heads, head, [&](const auto& find) { find(p.y, y), find(p.dy, dy); });
+    // The terms are in the same order in packs as without.
     T sum = 0;
-    if (row < rows) {
-      const Matrix<const T> y = p.heads.of(p.y, head), dy = p.heads.of(p.dy, head);
-      for (i64 j = threadIdx.x % kAcross; j < p.width; j += kAcross)
-        sum += y(query, j) * dy(query, j);
+    if (has_packs(y, p.width) && has_packs(dy, p.width)) {
+      for (i64 j = member * N; j < p.width; j += kMeanTeam * N) {
+        const Pack<T, N> left = load_pack<N>(y.data + j), right = load_pack<N>(dy.data + j);
+        for (int n = 0; n < N; ++n) sum += left.at[n] * right.at[n];
+      }
+    } else {
+      PO_ROLLED for (i64 j = member * N; j < p.width; j += kMeanTeam * N) {
+        for (int n = 0; n < N; ++n) {
+          if (j + n < p.width) sum += y(0, j + n) * dy(0, j + n);
+        }
+      }
     }
-    for (int apart = kAcross / 2; apart > 0; apart /= 2)
-      sum += __shfl_down_sync(kAllLanes, sum, apart);
-    if (row < rows && threadIdx.x % kAcross == 0) a.means[row] = sum;
-  }
+    sum = sum_within_warp(sum, kMeanTeam);
+    if (row < a.rows && member == 0) a.means[row] = sum;
+  });
 }
 
 template <class T>
-__global__ void __launch_bounds__(attention_tile::kTeam, 1)
+__global__ void __launch_bounds__(attention_tile::kTeam, sizeof(T) == 4 ? 3 : 1)
     attend(const __grid_constant__ Attend<T> a) {
   using namespace attention_tile;
   using Kind = AttentionResult;
   __shared__ Shared<T> shared;
   const auto& p = a.p;
-  const auto& factors = a.kind == Kind::kY    ? p.v
-                        : a.kind == Kind::kDq ? p.k
-                        : a.kind == Kind::kDk ? p.q
-                                              : p.dy;
   const i64 down = pieces(a.rows, kRows), across = greater<i64>(pieces(a.columns, kColumns), 1);
   for (i64 task = blockIdx.x; task < p.heads.count() * down * across; task += gridDim.x) {
-    const i64 head = task / (down * across), first = task % across * kColumns;
-    Tile<T> tile{p, shared, head, task / across % down * kRows, 0, a.kind >= Kind::kDk};
+    i64 rest = task;
+    const i64 first = peel(rest, across) * kColumns, top = peel(rest, down) * kRows;
+    const Head<T> head(p, rest);
+    const Matrix<const T> factors = a.kind == Kind::kY    ? head.v.from(0)
+                                    : a.kind == Kind::kDq ? head.k.from(0)
+                                    : a.kind == Kind::kDk ? head.q.from(0)
+                                                          : head.dy.from(0);
+    Tile<T> tile{p, shared, head, top, 0, a.kind >= Kind::kDk};
     T sums[kOwn][kOwn] = {}, w[kOwn][kOwn];
     Softmax<T> softmax;
     for (; tile.left < tile.columns(); tile.left += kColumns) {
       if (tile.is_all_later()) continue;
       tile.scores(w);
-      a.kind == Kind::kY ? softmax.take(w, sums, shared) : tile.to_weights(w);
+      a.kind == Kind::kY ? softmax.take(w, sums) : tile.to_weights(w);
       if (a.kind == Kind::kDq || a.kind == Kind::kDk) tile.to_gradients(w, a.means);
-      tile.weigh(sums, w, p.heads.of(factors, head), first, a.columns);
+      tile.weigh(sums, w, factors, first, a.columns);
     }
-    if (a.kind == Kind::kY) softmax.finish(shared);
-    const Matrix<T> result = p.heads.of(a.result, head),
-                    statistics = p.heads.of(a.statistics, head);
-    each_own([&](int i, int j) {
-      const i64 row = tile.top + row_of(i), column = first + column_of(j);
-      if (row >= a.rows) return;
+    if (a.kind == Kind::kY) softmax.finish();
+    Matrix<T> result = a.result.first, statistics = a.statistics.first;
+    towards_head(p.heads, head.index,
+                 [&](const auto& find) { find(a.result, result), find(a.statistics, statistics); });
+    const i64 column = first + result_column_of(0);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const i64 row = top + row_of(i);
+      if (row >= a.rows) break;
       const T factor = a.kind == Kind::kY ? softmax.inverse(i) : a.kind == Kind::kDv ? 1 : p.scale;
-      if (column < a.columns) result(row, column) = sums[i][j] * factor;
-      if (a.kind == Kind::kY && column < 2) {
-        statistics(column, row) = column ? factor : softmax.highest[i];
+      store_own(&result(row, column), a.columns, column, sums[i], factor);
+      if (a.kind == Kind::kY && column == 0) {
+        statistics(0, row) = softmax.highest[i], statistics(1, row) = factor;
       }
-    });
+    }
   }
 }
 
@@ -293,7 +144,7 @@ __global__ void __launch_bounds__(attention_tile::kTeam, 1)
     T ds[kOwn][kOwn];
     each_own([&](int i, int j) { shared.weights[row_of(i)][column_of(j)] = 0; });
     for (i64 term = 0; term < p.heads.count(summed.heads); ++term) {
-      const i64 head = p.heads.joined(summed.heads, term, matrix);
+      const Head<T> head(p, p.heads.joined(summed.heads, term, matrix));
       for (i64 q = top; q < (summed.queries ? p.queries : top + 1); q += kRows) {
         for (i64 k = left; k < (summed.keys ? p.keys : left + 1); k += kColumns) {
           const Tile<T> tile{p, shared, head, q, k, false};
@@ -352,7 +203,8 @@ const T* means_of(Session& session, const Problem<T>& p) {
   const i64 rows = p.heads.count() * p.queries;
   if (rows == 0) return nullptr;
   T* const means = session.workspace<T>(rows);
-  launch(session, blocks_for(rows * kAcross), AttentionMeans<T>{p, means});
+  launch(session, blocks_for(rows * kMeanTeam),
+         AttentionMeans<T>{p, means, rows, divisor<i64>(p.queries)});
   return means;
 }
 

@@ -9,7 +9,14 @@ from pytensor.graph.replace import vectorize_graph
 
 import pytensor_ops as po
 from pytensor_ops.ops import fused_norm
-from tests.ops import test_adaptive_pool, test_norm, test_pad, test_resize
+from tests.ops import (
+    test_adaptive_pool,
+    test_attention,
+    test_grid_sample,
+    test_norm,
+    test_pad,
+    test_resize,
+)
 from tests.support.backends import CUDA, Backend, assert_close, symbols
 
 pytestmark = pytest.mark.cuda
@@ -96,12 +103,26 @@ def test_ties_and_nan_in_small_planes(size, rng):
         np.testing.assert_equal(results, list(test_adaptive_pool.maxima_and_indices(x, size)))
 
 
+def test_bilinear_sampling_of_more_points_than_a_block_sorts(rng):
+    x, grid = normal(2, 5, 19, 17), test_grid_sample.some_grid(rng, 2, (47, 45), "float32")
+    test_grid_sample.check(CUDA.once(), x, grid)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_packs_with_whole_and_ragged_tiles(causal):
+    values = [normal(*shape, seed=k) for k, shape in enumerate([(140, 36), (135, 36), (135, 68)])]
+    pair = test_attention.attend, test_attention.attention
+    IN_BOTH_ORDERS.check(*(partial(function, causal=causal) for function in pair), *values)
+
+
 @pytest.mark.parametrize(
     "layer",
     [
         po.batch_norm,
         po.layer_norm,
         partial(po.resize, size=(4, 4)),
+        lambda x: po.grid_sample(x, x.reshape((6, 12, 8, 2))),
+        lambda x: po.scaled_dot_product_attention(x, x, x),
         partial(po.adaptive_avg_pool2d, output_size=1),
     ],
 )
