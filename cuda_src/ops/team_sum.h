@@ -1,6 +1,7 @@
 // For the launchers of kernels that sum in teams and in packs.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include "cuda_src/host/launch.h"
 
 namespace po::cuda {
@@ -32,3 +33,4 @@ const T* realigned(Session& session, const T* data, i64 size) {
 }
 
 }  // namespace po::cuda
+#endif

@@ -191,7 +191,8 @@ def members(struct, fields):
 
 def test_each_field_has_the_same_place_for_both_compilers(tmp_path):
     headers = declarations()
-    fields = struct_fields(headers.values())
+    # cuda_src comes last, so that its structs win over those of the same name in common_src.
+    fields = struct_fields(headers[name] for name in sorted(headers))
     types = sorted({k.argument.replace("po::cuda::", "") for k in _kernels.all_kernels()})
     start = "".join(
         text if name.endswith(".cu") else f'#include "{name}"\n'
