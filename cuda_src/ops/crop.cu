@@ -59,7 +59,8 @@ PO_DEVICE double weight(crop::Order order, bool normalize, double scale, double 
 
 // A warp for each row of each matrix.
 template <class T>
-__global__ void __launch_bounds__(kThreads) crop_weights(const __grid_constant__ CropWeights<T> a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    crop_weights(const __grid_constant__ CropWeights<T> a) {
   const Crop<T>& crop = a.crop;
   const int rank = 3 - crop.first_axis;
   for (int d = crop.first_axis; d < 3; ++d) {
@@ -217,7 +218,8 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) crop_spread(const __grid_constant__ CropSpread<T> a) {
+__global__ void __launch_bounds__(kThreads, 3)
+    crop_spread(const __grid_constant__ CropSpread<T> a) {
   for_each_slice(a.step, [&](const Slice<T>& s, i64 part) {
     s.for_each(part, s.reach.size, [&](i64 o, i64 i, i64 e) {
       T sum = 0;

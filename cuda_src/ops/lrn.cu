@@ -63,8 +63,9 @@ PO_DEVICE T sum_rows(const T* value, I pitch, I back, I ahead, const Term& term)
   return sum;
 }
 
+// Left to itself, the compiler would spill to fit more blocks.
 template <class T, bool Gradient>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     lrn_tiled(const __grid_constant__ LrnTiled<T, Gradient> a) {
   constexpr int kDepth = kLrnDepth<T>, kSize = kDepth * kThreads;
   __shared__ T tiles[Gradient ? 3 : 1][kSize];
