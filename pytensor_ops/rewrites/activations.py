@@ -8,7 +8,7 @@ from pytensor.compile import optdb
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, in2out, node_rewriter
-from pytensor.graph.traversal import applys_between
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pytensor_ops import _compat
@@ -39,7 +39,7 @@ def _spelt_out(node: Apply) -> Sequence[Variable]:
     [y] = map(pt.as_tensor_variable, node.op.graph(node.inputs))
     # It is too late for PyTensor to fold the DimShuffles of the formula's numbers, and only
     # constants become part of a loop's code.
-    for step in list(applys_between(node.inputs, [y])):
+    for step in {v.owner for v in ancestors([y], node.inputs) if v.owner and v not in node.inputs}:
         for i, v in enumerate(step.inputs):
             if v not in node.inputs and v.owner and isinstance(v.owner.op, DimShuffle):
                 step.inputs[i] = pt.constant(v.owner.inputs[0].data.reshape(v.type.shape))
