@@ -95,7 +95,7 @@ class GeneratedKernel:
 class _Form(NamedTuple):
     """What a Map's kernel knows at compile time, beside its code."""
 
-    index: str
+    index_type: str
     walk: str
     width: int = 1
     layouts: tuple[str, ...] = ()  # If a thread takes several elements: see graph/map.cuh.
@@ -136,7 +136,7 @@ def _geometry(
     walk = Walk(axes, len(arrays), index, exact=size >= LARGE)
     form = _Form(index, walk.c_type)
     if walk.exact and 0 < len(access) <= _MOST_PACKED_ARRAYS:
-        each = [[(n, (strides[k],)) for n, strides in axes] for k in range(len(arrays))]
+        each: list[Axes] = [[(n, (strides[k],)) for n, strides in axes] for k in range(len(arrays))]
         varying = [n for k, n in enumerate(itemsizes) if any(steps[k] for _, steps in axes)]
         width = pack_width(max(varying, default=1))
         layouts = [
@@ -206,7 +206,7 @@ class Map:
         arrays, values = self.counts
         code = "\n".join(self._on_packs(form.layouts) if form.layouts else self._on_one_element())
         body = f"""struct {self.name} {{
-            using Index = {form.index};
+            using Index = {form.index_type};
             using Axes = {form.walk};
             static constexpr int kArrays = {arrays}, kValues = {values}, kWidth = {form.width};
             template <class Own>
