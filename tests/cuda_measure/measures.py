@@ -16,7 +16,7 @@ SAMPLED_BLOCKS = 8
 MOST_INSTRUCTIONS, LEAST_WIDE_SHARE, MOST_SECTORS = 5, 0.75, 1.5
 # An H100 moves this much in a tenth of a microsecond, so that the launch itself is the cost.
 SMALL_BYTES = 300_000
-BOUND_BY_ARITHMETIC = re.compile(r"^(conv_product|product|matmul|attend)")
+BOUND_BY_ARITHMETIC = re.compile(r"^(conv_product|conv_stem|product|attend)")
 
 
 class Counts(NamedTuple):

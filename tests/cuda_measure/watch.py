@@ -23,6 +23,8 @@ from tests.support import gpu
 
 # The simulator runs a launch of up to this many instructions, whatever it computes.
 CHEAP = 5e7
+# An array of up to this size may list a launch's other arrays.
+MOST_TABLE_BYTES = 1 << 16
 UNWRITTEN = 0xFF
 STAND_INS = np.random.default_rng(0).uniform(0.5, 1.5, 1 << 14).astype("float32").view(np.uint8)
 
@@ -59,6 +61,17 @@ def _fetch(address: int) -> tuple[int, np.ndarray]:
     return start, data
 
 
+def _words(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.uint64, len(data) // 8)
+
+
+def _pointers(data: bytes) -> dict[int, tuple[int, int]]:
+    """The words that point into an allocation, with its start and size."""
+    words = _words(data)
+    likely = words[(words >> 32 > 0) & (words >> 48 == 0)].tolist()
+    return {word: found for word in likely if (found := _allocation(word))}
+
+
 def _fill_if_unwritten(start: int, size: int) -> None:
     if _fetch(start)[1].min() == UNWRITTEN:
         data = np.resize(STAND_INS, size)
@@ -74,7 +87,7 @@ def _stores_only_floats(traffic: Traffic) -> bool:
 
 
 class Watcher:
-    """Starts the simulator as an H100, so a process can have only one, made before any other use.
+    """Starts the simulator with an H100's size. Make one, before any kernel is loaded.
 
     The simulator skips a costly launch whose results are floats, and random numbers take their
     place. It runs the others, since later kernels' addresses and loops may depend on them,
@@ -82,7 +95,6 @@ class Watcher:
     """
 
     def __init__(self) -> None:
-        os.environ["CUDA_SIM_ARCHITECTURE"] = "90"
         gpu.start(simulated=True)
         self._gpu = _device.gpu()
         self._gpu.multiprocessors = self._gpu.native.multiprocessors = 132
@@ -100,10 +112,10 @@ class Watcher:
     def records(self, run: Callable[[], Any]) -> list[Record]:
         compiled, allocate = _kernels.compiled, self._gpu.allocate
 
-        def remembering(*recipe: Any) -> Cubin:
-            cubin = compiled(*recipe)
-            self._compiled[cubin.symbol] = cubin
-            return cubin
+        def remembering(source: str, includes: Any, expression: str, architecture: int) -> Cubin:
+            measured = compiled(source, includes, expression, 90)
+            self._compiled[measured.symbol] = measured
+            return compiled(source, includes, expression, architecture)
 
         def holding(size: int) -> Any:
             memory = allocate(size)
@@ -142,9 +154,10 @@ class Watcher:
 
     def _record(self, cubin: Cubin, launch: Launch) -> None:
         self._finish_last_launch()
-        words = np.frombuffer(launch.argument, np.uint64, len(launch.argument) // 8).tolist()
-        pointers = {word: found for word in words if word >> 32 and (found := _allocation(word))}
+        words, pointers = _words(launch.argument).tolist(), _pointers(launch.argument)
         given = dict(pointers.values())
+        for table in [start for start, size in given.items() if size <= MOST_TABLE_BYTES]:
+            given |= dict(_pointers(_fetch(table)[1].tobytes()).values())
         self._held = {start: self._held[start] for start in given if start in self._held}
         key = cubin, *launch.grid, *(-1 if word in pointers else word for word in words)
         if key not in self._records:
