@@ -79,7 +79,7 @@ class Chain {
     }
     Stage<T> upstream = patch(session_.input<T>(call_.n_inputs - 1));
     for (int d = 2; d >= first_; --d) {
-      correlate.step = {crop_, stages[d], upstream, parts, d};
+      correlate.step = {crop_, stages[d], upstream, parts, d, kAllGlimpses};
       launch(session_, crop_.batch * parts, correlate);
       // The stage has served, and takes its own gradient.
       if (d > first_) upstream = spread(d, stages[d], upstream);
@@ -90,7 +90,7 @@ class Chain {
   }
 
  private:
-  static constexpr i64 kMostSumParts = 256;
+  static constexpr i64 kMostSumParts = 256, kAllGlimpses = -1;
 
   // Where the scales can be read, workspace follows the area looked at, not the image's size.
   i64 bound_on_reach(int d) const {
@@ -145,11 +145,12 @@ class Chain {
   // These two return the stage that they write.
   Stage<T> gather(int d, const Stage<T>& from, const Stage<T>& to) const {
     const i64 parts = parts_for(size_of(d + 1));
-    launch(session_, crop_.batch * parts, CropGather<T>{{crop_, from, to, parts, d}});
+    launch(session_, crop_.batch * parts, CropGather<T>{{crop_, from, to, parts, d, kAllGlimpses}});
     return to;
   }
 
-  Stage<T> spread(int d, const Stage<T>& to, const Stage<T>& from, i64 glimpse = -1) const {
+  Stage<T> spread(int d, const Stage<T>& to, const Stage<T>& from,
+                  i64 glimpse = kAllGlimpses) const {
     const i64 parts = parts_for(size_of(d)), samples = glimpse < 0 ? crop_.batch : x_[0];
     launch(session_, samples * parts, CropSpread<T>{{crop_, to, from, parts, d, glimpse}});
     return to;

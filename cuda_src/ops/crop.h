@@ -77,7 +77,7 @@ struct CropStep {
   Stage<T> region, patch;
   i64 parts;
   int axis;
-  i64 glimpse = -1;  // If it is not negative, the step takes only this one of each image.
+  i64 glimpse;  // If it is not negative, the step takes only this one of each image.
 };
 
 template <class T>
