@@ -111,7 +111,7 @@ class Machine:
             self._load(opcode, modifiers, *operands)
         elif opcode in ("STG", "ST", "STS", "STL"):
             self._store(opcode, modifiers, *operands)
-        elif opcode in ("BRA", "CALL", "BRX", "RET", "EXIT"):
+        elif opcode in ("BRA", "CALL", "BRX", "BRXU", "RET", "EXIT"):
             self._jump(opcode, operands, after)
             threads = threads & ~r.active
         elif opcode == "BSSY":
@@ -130,7 +130,7 @@ class Machine:
         elif opcode in ("BRA", "CALL"):
             self._send(self.code.labels[operands[-1]], r.active)
         else:
-            base = after + int(operands[1], 16) if opcode == "BRX" else 0
+            base = after + int(operands[1], 16) if opcode != "RET" else 0
             targets = r.integer(operands[0], True) + base
             for target in np.unique(targets[r.active]):
                 self._send(int(target), r.active & (targets == target))
