@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace po::cuda
 
 #else
-#include "cuda_src/ops/elementwise.h"
+#include "cuda_src/host/elementwise.h"
 
 namespace po::cuda {
 namespace {

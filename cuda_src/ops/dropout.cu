@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) apply_dropout(const __grid_constant_
 }  // namespace po::cuda
 
 #else
-#include "cuda_src/ops/elementwise.h"
+#include "cuda_src/host/elementwise.h"
 
 namespace po::cuda {
 namespace {

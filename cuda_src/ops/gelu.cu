@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) apply_gelu(const __grid_constant__ G
 }  // namespace po::cuda
 
 #else
-#include "cuda_src/ops/elementwise.h"
+#include "cuda_src/host/elementwise.h"
 
 namespace po::cuda {
 namespace {

@@ -1,4 +1,4 @@
-// The launch of a kernel that uses elementwise.cuh.
+// The launch of a kernel that uses ops/elementwise.cuh.
 #pragma once
 
 #include "cuda_src/host/launch.h"
