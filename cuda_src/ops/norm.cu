@@ -39,6 +39,31 @@ PO_DEVICE NormInputs<T, N> inputs_at(const norm::Problem<T>& p, I at) {
   return in;
 }
 
+template <class T>
+struct NormMath : ScalarMath<T> {};
+
+#ifdef __CUDA_ARCH__
+// With the exact exp and division, SiLU would cost more than the norm's own work. The card's
+// approximate ones err about as much as the rounding of z already does.
+template <>
+struct NormMath<float> : ScalarMath<float> {
+  struct Denominator {
+    friend PO_DEVICE float operator/(float numerator, Denominator d) {
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(d.value));
+      return numerator * d.value;
+    }
+    float value;
+  };
+
+  static PO_DEVICE Denominator one_plus_exp(float x) {
+    constexpr float kLog2OfE = 1.44269504f;
+    x *= kLog2OfE;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return {1 + x};
+  }
+};
+#endif
+
 // Gives y, or backward dz. The activation is chosen once for all N values.
 template <bool kBackward, class T, int N>
 PO_DEVICE Pack<T, N> through_activation(const norm::Problem<T>& p, const NormFactors<T, N>& f,
@@ -48,7 +73,7 @@ PO_DEVICE Pack<T, N> through_activation(const norm::Problem<T>& p, const NormFac
     normalized.at[i] = f.scale[i].normalized(in.x.at[i]);
     z.at[i] = normalized.at[i] * f.weight.at[i] + f.bias.at[i] + in.residual.at[i];
   }
-  return activations::with_formula<T, T, ScalarMath<T>>(p.activation, [&](auto formula) {
+  return activations::with_formula<T, T, NormMath<T>>(p.activation, [&](auto formula) {
     PO_EACH_VALUE(i) {
       z.at[i] = kBackward ? formula.gradient(z.at[i], in.dy.at[i]) : formula.value(z.at[i]);
     }
