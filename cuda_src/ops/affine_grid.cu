@@ -66,8 +66,10 @@ struct AffineStrip {
   T x, z;
 };
 
+// Without the second bound, NVRTC 13.0 spills a register to fit more blocks.
 template <class T>
-__global__ void __launch_bounds__(kThreads) affine_grid(const __grid_constant__ AffineGrid<T> a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    affine_grid(const __grid_constant__ AffineGrid<T> a) {
   const int rank = a.points.lattice.rank;
   for_each_index(a.points.lattice.batch * a.points.strips.value, [&](i64 n) {
     const i64 index = peel(n, a.points.strips);
