@@ -27,7 +27,7 @@ def test_examples_print_what_they_say(page, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", [*PUBLIC, *THEANO, "native.mode", *named("cuda.devices", "cuda.mode")]
+    "name", [*PUBLIC, *THEANO, "native.mode", *named(*(f"cuda.{n}" for n in po.cuda.__all__))]
 )
 def test_docstring_example(name):
     test = doctest.DocTestParser().get_doctest(attrgetter(name)(po).__doc__, {}, name, None, None)

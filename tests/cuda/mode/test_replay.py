@@ -16,6 +16,7 @@ from tests.cuda.mode.checks import STRICT, compiled
 from tests.cuda.mode.test_training import WITH_DROPOUT, lenet, trainer
 from tests.support import gpu
 from tests.support.backends import first_line
+from tests.support.user_ops import Take
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("plain_inner_graphs", "no_c_compiler")]
 simulated = pytest.mark.simulator
@@ -145,6 +146,7 @@ def test_a_scalar_that_chooses_a_path_is_checked(caplog):
 
 OBSTACLES = {
     "used as a size": lambda x: x[: x.argmax() // 4],
+    "wait for this Op's kernel": lambda x: Take()(x, [2, 0]),
     "run on the host: Sort": lambda x: pt.sort(x + 1),
 }
 
