@@ -75,14 +75,14 @@ class ConvOp(WindowOp):
             channels_last=self.channels_last,
             may_transform=self.algorithm == "auto",
             padding=self.padding_at,
-            specimen=self._specimen,
+            specimen=self.specimen,
         )
 
     def _epilogue(self, node: Apply) -> "ConvOp | None":
         has_bias = len(node.inputs) > 2 and self.shape_index(node.inputs) is None
         return self.changed(operation="conv_epilogue") if has_bias or self.activation else None
 
-    def _specimen(self) -> "ConvOp":
+    def specimen(self) -> "ConvOp":
         ones = (1,) * self.rank
         window = {"stride": ones, "dilation": ones, "padding": ((1, 1),) * self.rank}
         return self.relative(

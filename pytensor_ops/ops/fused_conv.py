@@ -20,8 +20,8 @@ class FusedConv(Conv):
     def _epilogue(self, node: Apply) -> ConvOp:
         return self.changed(operation="fused_conv_epilogue")
 
-    def _specimen(self) -> ConvOp:
-        return super()._specimen().relative(Conv)
+    def specimen(self) -> ConvOp:
+        return super().specimen().relative(Conv)
 
     def gradients(self, inputs: Any, upstream: Any) -> Any:
         raise NotImplementedError("take gradients of the graph, and not of a compiled function")
