@@ -6,9 +6,12 @@
 
 namespace po::cuda {
 
-// Every array is aligned to a pack. `common` is the vector of settings.
-template <class T, optim::Rule kRule, int kSlots, int kSettings>
+// Every array is aligned to a pack.
+template <class T, optim::Rule kRule, int kSlots>
 struct OptimiserRow {
+  using Shared = optim::Coefficients<T>;
+  i64 settings_length;
+  const double* settings;
   const T* gradient;
   const T* from[1 + kSlots];  // The parameter and its state.
   T* to[1 + kSlots];
@@ -36,12 +39,11 @@ struct OptimiserRow {
     for (int s = 0; s <= kSlots; ++s) store_pack(to[s] + i, packs[s]);
   }
 
-  PO_DEVICE void apply(i64 start, int bytes, const void* common) const {
+  PO_DEVICE void apply(i64 start, int bytes, Shared& shared) const {
     // By one thread, since most cards are slow at float64.
-    __shared__ optim::Coefficients<T> shared;
     if (threadIdx.x == 0) {
       const i64 step = count ? *count + 1 : 0;
-      shared = optim::coefficients<T>(static_cast<const double*>(common), kSettings, step);
+      shared = optim::coefficients<T>(settings, settings_length, step);
       if (count && start == 0) *next_count = step;
     }
     __syncthreads();

@@ -19,13 +19,13 @@ struct TableArguments {
   const TableEntry<Row>* table;
   i64 rows, stretches;
   const i64* status;  // May be null. Once a check has failed, nothing must change.
-  const void* common;
 };
 
 // Every thread of a block calls `apply` with the stretch's first byte and its length.
 template <class Row>
 __global__ void __launch_bounds__(kThreads)
     for_each_stretch(const __grid_constant__ TableArguments<Row> a) {
+  __shared__ typename Row::Shared shared;
   if (a.status && *a.status) return;
   for (i64 stretch = blockIdx.x; stretch < a.stretches; stretch += gridDim.x) {
     int low = 0;
@@ -36,15 +36,16 @@ __global__ void __launch_bounds__(kThreads)
     }
     const TableEntry<Row> entry = a.table[low];
     const i64 start = (stretch - entry.first_stretch) * kStretchBytes;
-    entry.row.apply(start, int(lesser<i64>(entry.bytes - start, kStretchBytes)), a.common);
+    entry.row.apply(start, int(lesser<i64>(entry.bytes - start, kStretchBytes)), shared);
   }
 }
 
 struct CopyRows {
+  using Shared = char;
   char* to;
   const char* from;
 
-  PO_DEVICE void apply(i64 start, int bytes, const void*) const {
+  PO_DEVICE void apply(i64 start, int bytes, Shared&) const {
     const bool is_aligned = (reinterpret_cast<i64>(to) | reinterpret_cast<i64>(from)) % 16 == 0;
     const int packs = is_aligned ? bytes / 16 : 0;
     for (int i = threadIdx.x; i < packs; i += kThreads) {

@@ -12,9 +12,7 @@ _STRETCH_BYTES = 16384  # kStretchBytes
 _COPY = GeneratedKernel(["table"], "", "for_each_stretch", "TableArguments", "po::cuda::CopyRows")
 
 
-def launch(
-    kernel: GeneratedKernel, rows: Sequence[Sequence[int]], status: int, common: int = 0
-) -> None:
+def launch(kernel: GeneratedKernel, rows: Sequence[Sequence[int]], status: int) -> None:
     """Each row starts with its array's bytes. `status` is the address of a word, or 0 for none."""
     if not rows:
         return
@@ -22,7 +20,7 @@ def launch(
     stretches = np.maximum(-(-table[:, 0] // _STRETCH_BYTES), 1)
     total, firsts = int(stretches.sum()), stretches.cumsum() - stretches
     on_device = DeviceArray.from_host(np.column_stack([firsts, table]))
-    kernel.launch(total, struct.pack("5q", on_device.pointer, len(rows), total, status, common))
+    kernel.launch(total, struct.pack("4q", on_device.pointer, len(rows), total, status))
 
 
 def copy_all(pairs: Sequence[tuple[DeviceArray, DeviceArray]], status: int) -> None:

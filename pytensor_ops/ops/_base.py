@@ -30,6 +30,7 @@ from pytensor_ops.ops._declarations import (
     Integers,
     PerSample,
     Shortcut,
+    TableRow,
     Uses,
 )
 from pytensor_ops.ops._looped import older_pickles
@@ -116,6 +117,9 @@ class NativeOp(COp):
         return None
 
     def as_convolution(self, node: Apply) -> Convolution | None:
+        return None
+
+    def as_table_row(self, node: Apply) -> TableRow | None:
         return None
 
     @property

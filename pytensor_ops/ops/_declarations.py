@@ -80,3 +80,14 @@ class Convolution(NamedTuple):
     padding: Callable[[int, int, int, int], tuple[int, int]]
     # An Op of the same kind with a padding of 1, no stride or dilation, and at most two groups.
     specimen: Callable[[], Any]
+
+
+class TableRow(NamedTuple):
+    """An update as one row of a table, so that one launch on the GPU can make many.
+
+    Its inputs are the settings, a gradient, the `arrays` that it replaces, and perhaps a count.
+    """
+
+    header: str  # In cuda_src/graph/.
+    template: str  # The row's C++ type, with {} for the arrays' type.
+    arrays: int

@@ -12,6 +12,7 @@ from pytensor_ops.ops._base import NativeOp, SymbolicShape, Variables, with_prop
 from pytensor_ops.ops._declarations import (
     Batching,
     Integers,
+    TableRow,
     Uses,
 )
 
@@ -68,6 +69,11 @@ class OptimiserStep(OptimiserOp):
 
     def may_overwrite(self, node: Apply) -> list[tuple[int, int]]:
         return [(i, i + 2) for i in range(len(node.outputs))]
+
+    def as_table_row(self, node: Apply) -> TableRow:
+        arrays = len(node.outputs) - len(self.integer_inputs())
+        rule = f"po::optim::Rule::k{self.rule.title().replace(' ', '')}"
+        return TableRow("optimise", f"po::cuda::OptimiserRow<{{}}, {rule}, {arrays - 1}>", arrays)
 
 
 class GlobalNorm(NativeOp):

@@ -12,7 +12,7 @@ from pytensor_ops.program._graph import Graph, Node, members
 
 def is_final_update(graph: Graph, node: Node) -> bool:
     """Whether it is an update, such as an optimiser's, whose results nothing else computes with."""
-    return is_update(node) and not any(graph.users[output] for output in node.outputs)
+    return all(map(is_update, members(node))) and not any(graph.users[v] for v in node.outputs)
 
 
 def schedule(graph: Graph) -> list[Node]:

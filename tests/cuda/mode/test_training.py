@@ -111,7 +111,7 @@ def test_without_a_graph_a_step_moves_only_the_batch_a_table_the_loss_and_a_word
     # So few labels travel as a kernel's argument.
     batch, word, table, loss = log.pop("transfers")
     assert labels.nbytes <= 64 and (batch, word, loss) == (x.nbytes, -8, -4)
-    assert table == 88 * len(variables) // 3
+    assert table == 104 * len(variables) // 3
     assert log == {"allocations": 0, "graphs": [], "modules": 0, "waits": []}
     assert addresses == [v.container.storage.on_device().pointer for v in variables]
 
