@@ -54,7 +54,7 @@ class Arena:
         _driver.check(driver.cuMemHostAlloc(ctypes.byref(pinned), transferred, 0), "pin memory")
         gpu.when_dropped(self, partial(driver.cuMemFreeHost, pinned))
         self.pinned = pinned.value or 0
-        self._bytes = (ctypes.c_char * transferred).from_address(self.pinned)
+        self._bytes: Any = (ctypes.c_char * transferred).from_address(self.pinned)
 
     def twin(self, pointer: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """The pinned memory that is copied to or from that address. Only the arena keeps it."""

@@ -43,7 +43,7 @@ class Recorded:
         # Positions in `passed`, with the array of the graph that each is copied to.
         self.from_host: list[tuple[int, DeviceArray]] = []
         self.from_device: list[tuple[int, DeviceArray]] = []
-        inputs = [cell.on_device() if isinstance(cell, Storage) else None for cell in call.cells]
+        inputs: list[Any] = [isinstance(cell, Storage) and cell.on_device() for cell in call.cells]
         for n, (i, value) in enumerate(zip(call.passed, passed, strict=True)):
             inputs[i] = self._input(n, value)
         self.stored = [(call.cells[i], inputs[i], i in call.updated) for i in call.stored]

@@ -17,7 +17,8 @@ from tests.support.backends import TOLERANCE, assert_close, first_line, symbols
 
 pytestmark = pytest.mark.cuda
 simulated = pytest.mark.simulator
-FORCED = po.cuda.mode(strict=True, cudnn=True, cublas=True)
+# A capture would call the libraries too, and these tests count the calls.
+FORCED = po.cuda.mode(strict=True, cudnn=True, cublas=True, replay=False)
 X, W = np.ones((1, 2, 6, 6)), np.ones((3, 2, 2, 2))
 
 
