@@ -135,6 +135,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace po::cuda
 
 #else
+#include "cuda_src/host/aligned.h"
 #include "cuda_src/ops/team_sum.h"
 
 namespace po::cuda {
@@ -164,8 +165,8 @@ void launch_gradient(Session& session, const po_call& call) {
     const i64 parts = std::clamp<i64>(ceil_div(points.strips.value, kWarp), 1,
                                       ceil_div(kEnoughBlocks * kThreads / kWarp, batch));
     T* const sums = session.workspace<T>(parts * results);
-    const T* const upstream =
-        realigned(session, session.input<T>(0), Shape(call.inputs[0]).elements());
+    const T* const upstream = aligned_or_copied<kPack<T> >(session, session.input<T>(0),
+                                                           Shape(call.inputs[0]).elements());
     launch(session, blocks_for(batch * parts * kWarp),
            AffineGridGradient<T>{points, upstream, sums, divisor<i64>(parts)});
     sum_channels<T>(session, sums, parts, results, 1, session.output<T>(0));

@@ -1,5 +1,6 @@
 #include "cuda_src/ops/grid_bilinear.h"
 
+#include "cuda_src/host/aligned.h"
 #include "cuda_src/host/window.h"
 #include "cuda_src/ops/team_sum.h"
 
@@ -19,7 +20,7 @@ bool to_bilinear(Session& session, const GridProblem<float>& p, BilinearProblem&
   bilinear = {{p.axes[0], p.axes[1]},
               narrowed(p.x),
               narrowed(p.y),
-              realigned(session, p.grid, 2 * p.batch * points),
+              aligned_or_copied<kPack<float>>(session, p.grid, 2 * p.batch * points),
               int(p.batch),
               int(p.channels),
               divisor<int>(p.groups.value),

@@ -1,5 +1,6 @@
 #include "cuda_src/ops/norm.h"
 
+#include "cuda_src/host/aligned.h"
 #include "cuda_src/host/window.h"
 #include "cuda_src/ops/team_sum.h"
 
@@ -150,10 +151,11 @@ void launch_norm(Session& session, const po_call& call) {
     if constexpr (kSame<T, float>) {
       if (fits_packs(v, kPack<T>) && v.elements() <= kMostPackedElements && !overrides.wide) {
         for (const T** array : {&p.x, &p.residual, &p.dy}) {
-          *array = realigned(session, *array, v.elements());
+          *array = aligned_or_copied<kPack<T>>(session, *array, v.elements());
         }
         for (const T** array : {&p.weight, &p.bias}) {
-          if (sets_are_rows(v)) *array = realigned(session, *array, v.stacks * v.channels);
+          if (sets_are_rows(v))
+            *array = aligned_or_copied<kPack<T>>(session, *array, v.stacks * v.channels);
         }
         return launch_passes<kPack<T>, int>(session, p, kIsGradient);
       }

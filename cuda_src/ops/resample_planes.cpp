@@ -1,6 +1,7 @@
 #include "cuda_src/ops/resample_planes.h"
 
 #include "common_src/ops/resample.h"
+#include "cuda_src/host/aligned.h"
 
 namespace po::cuda {
 namespace {
@@ -77,7 +78,8 @@ bool resample_in_shared_memory(Session& session, const po_call& call) {
   const i64 words = a.planes.staged_words + a.planes.per_block * between;
   if (words > kMostStagedWords) return false;
   a.from = session.input<float>(0), a.to = session.output<float>(0);
-  if (columns_first) a.from = realigned(session, a.from, map.planes * a.planes.from_size);
+  if (columns_first)
+    a.from = aligned_or_copied<kPack<float>>(session, a.from, map.planes * a.planes.from_size);
   launch_staged(session, words, a);
   return true;
 }

@@ -21,16 +21,5 @@ inline Launch one_block_each(Session& session, i64 blocks) {
   return how;
 }
 
-// An array itself, or a copy if it is misaligned. Taking a narrower kernel would change the order
-// of a sum.
-template <class T>
-const T* realigned(Session& session, const T* data, i64 size) {
-  if (are_aligned(data) || size == 0) return data;
-  T* const copy = session.workspace<T>(size);
-  const CopyAxis axis{size, 1, 1};
-  gather(session, copy, data, sizeof(T), &axis, 1);
-  return copy;
-}
-
 }  // namespace po::cuda
 #endif
