@@ -20,7 +20,7 @@ from tests.every_op.test_graphs import (
     vectorized,
     with_gradients,
 )
-from tests.every_op.test_linkers import check_all, compile_all, values_of_all
+from tests.every_op.test_linkers import check_all, compile_all, values_of
 from tests.ops import test_optim
 from tests.support import reference
 from tests.support.backends import (
@@ -32,7 +32,7 @@ from tests.support.backends import (
     named,
     symbols,
 )
-from tests.support.families import BY_NAME, MODULES, each_family
+from tests.support.families import BY_NAME, FAMILIES, MODULES, each_family
 from tests.test_stored import op_classes
 
 RANDOM = [
@@ -157,4 +157,4 @@ if sys.version_info < (3, 12):
 
     def test_first_derivatives_under_jax():
         """The other Python has the rest, but PyTensor's bridge differs between the two."""
-        check_all(compile_all(JAX)(*values_of_all()))
+        check_all(compile_all("jax", FAMILIES)(*values_of(FAMILIES)), FAMILIES)
