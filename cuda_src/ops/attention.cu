@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(attention_tile::kTeam, sizeof(T) == 4 ? 3 : 1)
       const i64 row = top + row_of(i);
       if (row >= a.rows) break;
       const T factor = a.kind == Kind::kY ? softmax.inverse(i) : a.kind == Kind::kDv ? 1 : p.scale;
-      store_own(&result(row, column), a.columns, column, sums[i], factor);
+      store_own(result.from(row, column).data, a.columns, column, sums[i], factor);
       if (a.kind == Kind::kY && column == 0) {
         statistics(0, row) = softmax.highest[i], statistics(1, row) = factor;
       }
