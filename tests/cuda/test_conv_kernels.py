@@ -1,7 +1,7 @@
 """The convolution kernels for particular shapes: strips, stems and packed channel sums."""
 
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pytensor
@@ -106,7 +106,6 @@ def test_a_stems_weight_gradient_with_several_tiles_in_a_block(rng):
     assert_close(result, pullback(dy)[1], TOLERANCE["float32"])
 
 
-@cache
 def fused_layer(last, groups):
     """A layer's output with its whole epilogue, and its weight gradient.
 
