@@ -125,7 +125,7 @@ $(VENV)/.tools: pyproject.toml | $(BIN)/pip
 
 # Only the kernels that this machine would choose, which takes half the time.
 $(VENV)/.built: $(BUILT_FROM) $(VENV)/.tools
-	@echo "Building the package. The first time, that takes about a minute."
+	@echo "Building the package. The first time, that takes a few minutes."
 	@rm -f $@-all
 	PYTENSOR_OPS_BUILD_ISAS=$${PYTENSOR_OPS_BUILD_ISAS:-native} \
 	  $(BIN)/pip install --quiet --no-build-isolation --editable .

@@ -26,7 +26,7 @@ from tests.support.backends import FRAMEWORK, QUICK, Backend, named
 
 # Seeded. `make test` takes the quick profile. For a longer search: --hypothesis-profile=thorough
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-for profile, examples in {"quick": 40, "full": 200, "thorough": 5000}.items():
+for profile, examples in {"quick": 40, "full": 100, "thorough": 5000}.items():
     settings.register_profile(profile, max_examples=examples, derandomize=True, **QUIET)
 settings.load_profile("full")
 

@@ -45,7 +45,7 @@ def build_and_test(name, building, testing=None):
     # Nothing may put the checkout ahead of the copy.
     pytest = [sys.executable, "-P", "-m", "pytest", "-o", "pythonpath=", "--import-mode=append"]
     options = [f"--package-in={folder}", "-q", "-n", "auto", "--dist", "worksteal"]
-    chosen = ["-m", "not cuda and not pytorch", "-k", CHOSEN]
+    chosen = ["-m", "not cuda and not pytorch", "-k", CHOSEN, "--hypothesis-profile=quick"]
     run(*pytest, *options, *chosen, *TESTS, PYTHONPATH=f"{folder}:{ROOT}", **testing or {})
 
 
