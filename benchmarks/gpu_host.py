@@ -19,12 +19,15 @@ import pytensor_ops as po
 
 
 def microseconds(step: Callable[[], object]) -> float:
-    times = []
-    for _ in range(203):
+    """The median over two seconds, which outlast most disturbances of a shared host."""
+    for _ in range(3):
+        step()
+    times, end = [], time.perf_counter() + 2
+    while time.perf_counter() < end:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times[3:])
+    return 1e6 * statistics.median(times)
 
 
 def perceptron(layers: int, mode: object, dropout: bool = False) -> Callable[[], object]:
