@@ -18,7 +18,7 @@ REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml",
 
 .PHONY: build demo test test-slow sanitize stress portability notebooks pymc-notebook
 .PHONY: bench bench-drop-in bench-cliffs bench-pymc bench-host
-.PHONY: gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
+.PHONY: gpu-measures gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
 
 build: $(VENV)/.built
@@ -69,6 +69,10 @@ bench-drop-in: $(VENV)/.built $(VENV)/.extra-bench-drop-in
 
 bench-pymc: $(VENV)/.built $(VENV)/.extra-bench-drop-in
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/native_pymc.py
+
+# Only Python 3.12 or newer gets the disassembler.
+gpu-measures: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.pycuda
+	$(BIN)/python -m tests.cuda_measure $(ARGS)
 
 # The kit is for the card's machine, so it is built with that machine's Python.
 KIT_PYTHON ?= 3.12
