@@ -5,15 +5,12 @@ Only rewrites/norm.py makes these Ops. Each one's `graph` is the Ops that it sta
 
 from typing import Any
 
-import pytensor.tensor as pt
 from pytensor.gradient import grad
 from pytensor.graph.basic import Apply
-from pytensor.tensor import TensorVariable
 
 from pytensor_ops._native.call import Result
+from pytensor_ops.ops._activated import activated
 from pytensor_ops.ops._base import SymbolicShape, Variables, with_props
-from pytensor_ops.ops.activations import Activation, Relu
-from pytensor_ops.ops.gelu import Gelu
 from pytensor_ops.ops.norm import Moments, Normalize, NormalizeGrad, NormalizeOp
 
 
@@ -27,17 +24,8 @@ class FusedNormOp(NormalizeOp):
 
     def before_and_after(self, operands: Variables, residuals: Variables) -> Variables:
         """The activation's input and its output."""
-        z, name = sum(residuals, self.relative(Normalize)(*operands)), self.activation
-        if name == "none":
-            return z, z
-        if name == "maximum":
-            zero: TensorVariable = pt.constant(0, dtype=z.dtype)
-            return z, pt.maximum(z, zero) if self.parameter else pt.maximum(zero, z)
-        if name.startswith("relu"):
-            return z, self.relative(Relu, capped=name == "relu6")(z)
-        if name.startswith("gelu"):
-            return z, self.relative(Gelu, approximate="none" if name == "gelu" else "tanh")(z)
-        return z, self.relative(Activation)(z)
+        z = sum(residuals, self.relative(Normalize)(*operands))
+        return z, activated(self, self.activation, self.parameter, z)
 
 
 class FusedNormalize(FusedNormOp):
