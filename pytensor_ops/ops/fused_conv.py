@@ -4,7 +4,8 @@ from typing import Any
 
 from pytensor.graph.basic import Apply
 
-from pytensor_ops.ops._base import with_props
+from pytensor_ops.ops._activated import activated
+from pytensor_ops.ops._base import Variables, with_props
 from pytensor_ops.ops.conv import Conv, ConvOp
 
 
@@ -22,6 +23,11 @@ class FusedConv(Conv):
 
     def specimen(self) -> ConvOp:
         return super().specimen().relative(Conv)
+
+    def graph(self, inputs: Variables) -> Variables:
+        layer = len(inputs) - (len(inputs) > 2 and inputs[-1].ndim > 1)
+        total = sum(inputs[layer:], self.relative(Conv)(*inputs[:layer]))
+        return [activated(self, self.then, self.parameter, total)]
 
     def gradients(self, inputs: Any, upstream: Any) -> Any:
         raise NotImplementedError("take gradients of the graph, and not of a compiled function")

@@ -14,6 +14,7 @@ from pytensor.compile.builders import OpFromGraph
 import pytensor_ops as po
 from pytensor_ops.backends.arrays._framework import FORMULAS
 from pytensor_ops.ops._base import NativeOp
+from pytensor_ops.ops.fused_conv import FusedConv
 from tests.every_op.test_graphs import (
     assert_all_close,
     expected_with_gradients,
@@ -158,3 +159,13 @@ if sys.version_info < (3, 12):
     def test_first_derivatives_under_jax():
         """The other Python has the rest, but PyTensor's bridge differs between the two."""
         check_all(compile_all("jax", FAMILIES)(*values_of(FAMILIES)), FAMILIES)
+
+
+@pytest.mark.parametrize("extra", [(), (4,), (4, (1, 4, 3, 3)), ((1, 4, 3, 3),)], ids=str)
+def test_a_fused_convolution_has_a_graph(rng, extra):
+    """The tag cuda_ops makes this Op under any linker."""
+    values = [rng.standard_normal(shape) for shape in [(1, 2, 5, 5), (4, 2, 3, 3), *extra]]
+    inputs = symbols(values)
+    op = po.conv2d(*inputs[:2]).owner.op.relative(FusedConv, then="elu", parameter=0.5)
+    kernel, graph = PERFORM.function(inputs, [op(*inputs), *op.graph(inputs)])(*values)
+    assert_close(graph, kernel, 1e-14)
