@@ -149,10 +149,13 @@ def test_equal_ops_merge_and_different_ones_do_not(linker):
     assert first > other
 
 
-@pytest.mark.usefixtures("plain_inner_graphs", "no_c_compiler")
+@pytest.mark.usefixtures("plain_inner_graphs")
 @each_family
 @pytest.mark.slow
-def test_inside_scan(device, family):
+def test_inside_scan(device, family, request):
+    # That one's gradient has a sum of squares, which PyTensor 3.0.7 gets wrong without C.
+    if family.name != "user":
+        request.getfixturevalue("no_c_compiler")
     x, *others = values = family.values()
     sequence, *rest = inputs = symbols([np.stack([x, 2 * x]), *others])
     ys = pytensor.scan(family.build, sequence, non_sequences=rest, return_updates=False)
