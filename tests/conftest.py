@@ -51,7 +51,7 @@ pytensor.config.on_shape_error = "raise"
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need 11 GB")
-    parser.addoption("--long", action="store_true", help="also run those that take many minutes")
+    parser.addoption("--long", action="store_true", help="also run those that CI has no time for")
     parser.addoption("--gpu", action="store_true", help="run CUDA on a card, not the simulator")
     parser.addoption("--package-in", default="", help="fail unless the library is from this folder")
 
@@ -72,7 +72,8 @@ def once_is_enough(item):
     if item.path.stem in OF_NATIVE_CODE:
         return True
     if item.get_closest_marker("cuda"):
-        return of_one_op or item.path.stem in OF_KERNELS
+        of_each_op = "family" in item.fixturenames
+        return of_one_op or of_each_op or item.path.stem in OF_KERNELS
     # test_linkers.py takes each Op through the linkers too. Only one Python has PyTorch, and an
     # optimiser's work in place depends on PyTensor's version.
     compiles = parameters_of(item) & {"numba", "c"} and item.path.stem != "test_optim"
@@ -89,6 +90,13 @@ def is_slow(item):
     return item.path.parent.name in ("backends", "integration") or bool(names & COMPILING)
 
 
+def is_long(item):
+    """Beside the marked tests: an Op's float32 repeats under a linker that compiles."""
+    names = parameters_of(item)
+    is_repeat = item.originalname == "test_linkers" and "float32" in names
+    return is_repeat and item.path.parent.name == "ops" and bool(names & {"numba", "c"})
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
     for item in items:
@@ -96,6 +104,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.once)
         if is_slow(item):
             item.add_marker(pytest.mark.slow)
+        if is_long(item):
+            item.add_marker(pytest.mark.long)
     left_out = [mark for mark in ("huge", "long") if not config.getoption(f"--{mark}")]
     left_out += ["simulator"] if config.getoption("--gpu") else []
     left_out += (

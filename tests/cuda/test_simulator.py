@@ -72,7 +72,12 @@ def run_with_fault(old, new, check):
     return python("-c", CHECK, **environment)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+def unless_sanitized(name, check):
+    """Building every kernel with ASan takes minutes."""
+    return pytest.param(name, marks=[pytest.mark.long] if check == "memory" else [])
+
+
+@pytest.mark.parametrize("name", [unless_sanitized(name, FAULTS[name][2]) for name in FAULTS])
 @pytest.mark.slow
 def test_planted_fault(name):
     *fault, complaint = FAULTS[name]
@@ -115,7 +120,7 @@ EVERY_KERNEL = (
 )
 
 
-@pytest.mark.parametrize("check", SUBSETS)
+@pytest.mark.parametrize("check", [unless_sanitized(check, check) for check in SUBSETS])
 @pytest.mark.slow
 def test_every_kernel_passes(check):
     tests = ["tests/ops", "tests/cuda/test_kernels.py", "tests/cuda/mode"]

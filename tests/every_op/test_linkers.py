@@ -64,7 +64,10 @@ def check_linker(name, families):
     check_all(pickle.loads(pickle.dumps(function))(*values_of(families)), families)
 
 
-@pytest.mark.parametrize("families", GROUPS)
+# The bridges name no Op, so under the second PyTensor one group shows whether they work.
+@pytest.mark.parametrize(
+    "families", [GROUPS[0], *(pytest.param(g, marks=pytest.mark.once) for g in GROUPS[1:])]
+)
 @pytest.mark.parametrize("name", named("numba", "c", "native-mode", "cuda", "cuda-mode", "cuda-c"))
 def test_our_kernels(name, families):
     check_linker(name, families)

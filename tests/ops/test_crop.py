@@ -104,7 +104,7 @@ def test_linkers(backend, dtype, rng, shape, patch, windowed):
 
 
 def test_channels_divided_among_tasks(device, dtype, rng):
-    check(device, (24, 20), *sample(rng, dtype, (2, 45, 70, 130), scales=(0.15, 0.4)))
+    check(device.once(), (24, 20), *sample(rng, dtype, (2, 45, 70, 130), scales=(0.15, 0.4)))
 
 
 @given(st.data(), st.integers(1, 3), some.dtypes, st.booleans())

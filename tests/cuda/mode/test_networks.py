@@ -12,7 +12,7 @@ sys.path.append(str(ROOT / "benchmarks"))
 import modern_steps
 from modern_networks import NETWORKS
 
-pytestmark = [pytest.mark.cuda, pytest.mark.slow]
+pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.once]
 # The last batch norms need several values for each channel, or they magnify rounding.
 IMAGES = {"ResNet-18": (2, 16), "MobileNet": (4, 33), "U-Net": (1, 8), "ViT": (2, 8)}
 CASES = [
