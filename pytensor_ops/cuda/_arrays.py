@@ -8,7 +8,7 @@ import numpy as np
 from pytensor_ops._shared import Storage
 from pytensor_ops.cuda import _device, _discovery, _dlpack, _driver
 from pytensor_ops.cuda._generated import Map, mapping
-from pytensor_ops.program._arrays import Array, Shape, dense, dense_layout, is_dense, view
+from pytensor_ops.program._arrays import Array, Shape, copy, dense, dense_layout, is_dense, view
 
 # A host array up to this size travels as a kernel's argument, which unlike a copy does not wait.
 _WORDS_BY_VALUE = 8
@@ -130,6 +130,11 @@ def empty(shape: Shape, dtype: np.dtype) -> DeviceArray:
     gpu, (strides, size) = _device.current(), dense_layout(shape, dtype.itemsize)
     memory = gpu.block(size) if size else None
     return DeviceArray(gpu, memory, memory.pointer if memory else 0, dtype, shape, strides)
+
+
+def aligned(x: DeviceArray) -> DeviceArray:
+    """Dense, and at an address from which a kernel can load 16 bytes at a time."""
+    return copy(x) if x.pointer % 16 else dense(x)
 
 
 def upload(value: np.ndarray) -> DeviceArray:

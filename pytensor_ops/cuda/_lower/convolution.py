@@ -14,10 +14,8 @@ from pytensor_ops.cuda._generated import Shape
 from pytensor_ops.cuda._libraries import Choice, Failure, LibraryError, self_check
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops._declarations import Convolution
-from pytensor_ops.program._arrays import copy, dense, transpose
+from pytensor_ops.program._arrays import transpose
 
-# cuDNN's kernels may load vectors.
-_ALIGNMENT = 16
 _FEW_CHANNELS = 4  # In a group.
 _DIRECTIONS = {"xwy": _cudnn.FORWARD, "ywx": _cudnn.DATA, "xyw": _cudnn.FILTER}
 
@@ -84,7 +82,7 @@ class _Layer:
         result = empty(tuple(shape[d] for d in self.turn) if turned else shape, a.dtype)
         if conv.channels_last and conv.roles[1] == "w":
             b = transpose(b, self.turn)
-        a, b = (copy(x) if x.pointer % _ALIGNMENT else dense(x) for x in (a, b))
+        a, b = map(_arrays.aligned, (a, b))  # cuDNN's kernels may load vectors.
         plan(*((b, a) if self.direction is _cudnn.DATA else (a, b)), result)
         return transpose(result, self.turn_back) if turned else result
 

@@ -6,17 +6,14 @@ from itertools import islice
 from typing import Any
 
 from pytensor_ops.cuda import _tables
-from pytensor_ops.cuda._arrays import DeviceArray, empty
+from pytensor_ops.cuda._arrays import aligned, empty
 from pytensor_ops.cuda._generated import GeneratedKernel, c_type
 from pytensor_ops.cuda._lower._base import lower
 from pytensor_ops.cuda._lower.native import NativeCall
 from pytensor_ops.ops._declarations import TableRow
-from pytensor_ops.program._arrays import copy, is_dense
 from pytensor_ops.program._graph import Graph, Group, Node, members
 from pytensor_ops.program._schedule import is_final_update
 from pytensor_ops.program._steps import Context, Step
-
-_PACK_BYTES = 16
 
 
 def joined(graph: Graph, order: list[Node]) -> list[Node]:
@@ -41,10 +38,6 @@ def _kernel(row: TableRow, dtype: str) -> GeneratedKernel:
     return GeneratedKernel([row.header], "", "for_each_stretch", "TableArguments", kind)
 
 
-def _packable(x: DeviceArray) -> DeviceArray:
-    return x if is_dense(x) and not x.pointer % _PACK_BYTES else copy(x)
-
-
 @lower.register
 def _optimise(row: TableRow, node: Any, context: Context) -> Step:
     steps, in_place, status = members(node), context.in_place(), context.device.status
@@ -55,7 +48,7 @@ def _optimise(row: TableRow, node: Any, context: Context) -> Step:
         remaining, rows, results, alive = iter(inputs), [], [], []
         for step, call in zip(steps, calls, strict=True):
             call.validated(own := list(islice(remaining, count)))
-            settings, gradient, *old = map(_packable, own[: 2 + arrays])
+            settings, gradient, *old = map(aligned, own[: 2 + arrays])
             # A copy that was made just now can be written over too.
             new = [
                 x if y in in_place or x is not given else empty(x.shape, x.dtype)
