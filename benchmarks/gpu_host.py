@@ -30,16 +30,21 @@ def microseconds(step: Callable[[], object]) -> float:
     return 1e6 * statistics.median(times)
 
 
-def perceptron(layers: int, mode: object, dropout: bool = False) -> Callable[[], object]:
-    """Each layer has four arrays: its weights, and Adam's two averages and count."""
+def perceptron(layers: int, mode: object, generators: int = 0) -> Callable[[], object]:
+    """Each layer has four arrays: its weights, and Adam's two averages and count.
+
+    With generators, each layer also has dropout, and they take turns to draw its mask.
+    """
     h = x = pt.fmatrix()
     weights = [po.shared(np.eye(8, dtype="float32")) for _ in range(layers)]
-    state = rng = pt.random.shared_rng(seed=0)
-    for w in weights:
+    states = [pt.random.shared_rng(seed=seed) for seed in range(generators)]
+    updates = {state: state for state in states}
+    for k, w in enumerate(weights):
         h = po.relu(h @ w)
-        if dropout:
-            rng, h = po.dropout(h, 0.1, rng)
-    updates = po.optim.adam(loss := h.sum(), weights) | ({state: rng} if dropout else {})
+        if states:
+            state = states[k % generators]
+            updates[state], h = po.dropout(h, 0.1, updates[state])
+    updates |= po.optim.adam(loss := h.sum(), weights)
     step, batch = pytensor.function([x], loss, updates=updates, mode=mode), np.ones((4, 8), "f4")
     return lambda: step(batch)
 
@@ -50,7 +55,8 @@ def main() -> None:
         "ResNet-18": lambda mode: modern_steps.ours(NETWORKS["ResNet-18"], mode=mode),
         "2 layers, 8 arrays": lambda mode: perceptron(2, mode),
         "52 layers, 208 arrays": lambda mode: perceptron(52, mode),
-        "the same, each with dropout": lambda mode: perceptron(52, mode, dropout=True),
+        "the same, each with dropout": lambda mode: perceptron(52, mode, generators=1),
+        "the same, each with its own generator": lambda mode: perceptron(52, mode, generators=52),
     }
     print(f"{processor()}\n\n| step | as a graph, us | step by step, us |\n{'| --- ' * 3}|")
     for name, build in steps.items():

@@ -61,14 +61,16 @@ class Call:
         self.replays = Replays(self._obstacle(planner.performed))
 
     def _sort_inputs(self) -> None:
-        """`stored` and `passed` are positions among the inputs, and the other two in `passed`."""
+        """`stored` and `passed` are positions among the inputs, and the next two in `passed`."""
+        inputs = self.fgraph.inputs
         self.stored = [i for i, cell in enumerate(self.cells) if isinstance(cell, Storage)]
         self.passed = [i for i, cell in enumerate(self.cells) if not isinstance(cell, Storage)]
         self.arrays: list[int] = []
         self.traced: list[int] = []  # The scalars and the generators.
         for n, i in enumerate(self.passed):
-            is_data = self.places[i] is Place.EITHER and is_array(self.fgraph.inputs[i])
+            is_data = self.places[i] is Place.EITHER and is_array(inputs[i])
             (self.arrays if is_data else self.traced).append(n)
+        self.tensors = [(n, i) for n, i in enumerate(self.passed) if is_array(inputs[i])]
         self.updates_on_host = [(k, i) for k, i in self.updates.items() if not self.stays(k)]
 
     def _obstacle(self, performed: list[str]) -> str | None:
@@ -83,8 +85,6 @@ class Call:
 
     def _input(self, i: int, gpu: _device.Gpu, borrowed: list[Any]) -> Any:
         value, kind = self.cells[i][0], self.fgraph.inputs[i].type
-        if not is_array(self.fgraph.inputs[i]):
-            return value
         if isinstance(value, DeviceArray) and value.gpu is gpu:
             value = astype(value, np.dtype(kind.dtype))
         elif (array := _foreign.on_device(value)) is not None:
@@ -144,11 +144,14 @@ class Call:
         borrowed: list[Any] = []
         with _device.gpu(self.linker.device) as gpu:
             try:
-                passed = [self._input(i, gpu, borrowed) for i in self.passed]
+                passed = [self.cells[i][0] for i in self.passed]
+                for n, i in self.tensors:
+                    passed[n] = self._input(i, gpu, borrowed)
                 key = tuple([_layout(passed[n]) for n in self.arrays])
                 if (values := self.replays.run(key, passed)) is not None:
                     for k, i in self.updates_on_host:
-                        self.cells[i][0] = values[k]
+                        if values[k] is not None:
+                            self.cells[i][0] = values[k]
                     return values
                 values = self._stepped(gpu, passed)
             except BaseException:

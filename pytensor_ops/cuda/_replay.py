@@ -11,6 +11,7 @@ from pytensor_ops.cuda import _arrays, _driver, _tables
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._capture import Arena, Capture
 from pytensor_ops.cuda._device import Gpu, NotCapturable
+from pytensor_ops.cuda._keys import Keys
 from pytensor_ops.program._arrays import copy, is_dense
 from pytensor_ops.program._host_steps import is_array
 from pytensor_ops.program._tape import Tape, Traced
@@ -92,14 +93,18 @@ class Replay:
         self._held, self._tape, self._traced = capture.held, recorded.tape, call.traced
         self._stored, self._from_device = recorded.stored, recorded.from_device
         self._from_host = [(n, self._twin(array)) for n, array in recorded.from_host]
+        (downloads, *_), start = capture.sizes, arena.block.pointer
+        words = arena.twin(start, (arena.transferred // 8,), np.dtype("uint64"))
+        self._keys = Keys(
+            call, self._tape, recorded.results, words, lambda key: (key.pointer - start) // 8
+        )
         self._sent = [(slot, self._twin(array)) for slot, array in self._tape.sent]
         self._count = len(recorded.results)
         self._fetchers = [
             (k, self._fetcher(value, call.fgraph.outputs[k], k in recorded.downloaded))
             for k, value in enumerate(recorded.results)
-            if not (k in call.updates and call.stays(k))
+            if not (k in call.updates and call.stays(k)) and k not in self._keys.updates
         ]
-        (downloads, *_), start = capture.sizes, arena.block.pointer
         self._status = arena.twin(start + downloads, (), np.dtype("int64"))
         size = capture.sizes.transferred - downloads
         self._upload = start + downloads, arena.pinned + downloads, size, None
@@ -123,7 +128,7 @@ class Replay:
     def __call__(self, passed: list[Any]) -> list[Any] | None:
         """None, with no value changed, if the graph does not suit these inputs or a check fails.
 
-        A variable on the device is updated where it is, and has None among the results.
+        A variable that is updated where it is, as those on the device are, has None as its result.
         """
         if (values := self._tape.repeat([passed[n] for n in self._traced])) is None:
             return None
@@ -133,6 +138,8 @@ class Replay:
         arena, driver = self._arena, _driver.library()
         if arena.is_busy:  # Ctrl-C ended a call, whose upload may yet read the pinned memory.
             _driver.wait(_driver.LEGACY_STREAM)
+        if not self._keys.draw(values):
+            return None
         self._status[...] = 0
         for n, twin in self._from_host:
             twin[...] = passed[n]
@@ -150,6 +157,7 @@ class Replay:
         _driver.wait(_driver.LEGACY_STREAM)
         arena.is_busy = False
         if self._status:
+            self._keys.undo(values)
             return None
         results: list[Any] = [None] * self._count
         for k, fetch in self._fetchers:

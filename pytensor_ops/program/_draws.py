@@ -11,6 +11,8 @@ from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Constant
 from pytensor.scalar import Composite
 
+WORDS_OF_KEY = 2  # Of 64 bits.
+
 
 class Draw(NamedTuple):
     """The formulas take float64 scalars."""
@@ -75,5 +77,5 @@ def advanced(rng: np.random.Generator) -> list[Any]:
     """The generator's successor, and the key for Philox that it has given."""
     rng = _copy_of(rng)
     if type(bits := rng.bit_generator) is np.random.PCG64:  # The same words, ten times sooner.
-        return [rng, bits.random_raw(2)]
-    return [rng, rng.integers(2**64, size=2, dtype="uint64")]
+        return [rng, bits.random_raw(WORDS_OF_KEY)]
+    return [rng, rng.integers(2**64, size=WORDS_OF_KEY, dtype="uint64")]

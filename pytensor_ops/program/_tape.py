@@ -4,6 +4,7 @@ A captured step runs none of its Python again. But a learning rate may change, a
 new key. So those inputs are `Traced`, and whatever is done with them goes on a `Tape`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +54,32 @@ class Tape:
     def on_device(self, x: Traced) -> Any:
         self.sent.append((x.slot, array := self._reserve(np.asarray(x.value))))
         return array
+
+    def take_chain(
+        self, function: Function, first: int, last: int, results: Sequence[Traced]
+    ) -> list[Any]:
+        """Removes the steps `state, y = function(state)` that lead from slot `first` to `last`.
+
+        Returns the array on the device for each `y`, which the caller must now fill. If another
+        step, or one of `results`, uses a state or a `y`, it removes nothing and returns none.
+        """
+        chain, states, arrays = set(), [first], dict(self.sent)
+        ys: list[int] = []
+        for k, (own, reads, writes) in enumerate(self._steps):
+            if own is function and reads == states[-1:]:
+                chain.add(k)
+                states.append(writes[0])
+                ys.append(writes[1])
+        rest = [step for k, step in enumerate(self._steps) if k not in chain]
+        used = {slot for _, reads, _ in rest for slot in reads} | {y.slot for y in results}
+        sent = Counter(slot for slot, _ in self.sent)
+        if states[-1] != last or used & {*states, *ys} or any(sent[y] != 1 for y in ys):
+            return []
+        gone = set(ys)
+        self._steps = rest
+        self._guards = [guard for guard in self._guards if guard[0] not in gone]
+        self.sent = [pair for pair in self.sent if pair[0] not in gone]
+        return [arrays[y] for y in ys]
 
     def repeat(self, inputs: list[Any]) -> list[Any] | None:
         """Every slot's value, or None if these inputs fail or take another path."""

@@ -116,6 +116,32 @@ def test_draws_differ_between_calls_and_follow_the_seed():
     np.testing.assert_array_equal(values, expected)
 
 
+@pytest.mark.filterwarnings("ignore:RandomGeneratorVariable .* has already been used")
+@pytest.mark.parametrize("use", ["chain", "fork", "returned", "earlier", "other's"])
+def test_generators_end_as_step_by_step_however_a_graph_uses_them(use):
+    def history(mode):
+        a, b, scale = pt.random.shared_rng(seed=1), pt.random.shared_rng(seed=2), pt.vector()
+        middle, first = a.normal(0, scale)
+        last, second = middle.uniform(size=3)
+        next_b, third = b.uniform(size=2)
+        more = {"fork": [middle.uniform(size=4)[1]], "returned": [middle]}.get(use, [])
+        updates = {"earlier": [middle, next_b], "other's": [next_b, last]}.get(use, [last, next_b])
+        outputs = [first, second, third, *more]
+        function = compiled([scale], outputs, mode, updates=list(zip([a, b], updates, strict=True)))
+        a.get_value(borrow=True).random(dtype="float32")  # This keeps half a word for later.
+        seen = []
+        for k in range(9):
+            if k == 4:
+                assert "scale" in first_line(ValueError, function, [1, -1])
+            if k == 6:
+                b.set_value(np.random.Generator(np.random.MT19937(3)))
+            seen += [*function([1, 2]), a.get_value(), b.get_value()]
+            assert mode is STEPPED or k not in (3, 5) or why_not(function) is None
+        return [getattr(getattr(x, "bit_generator", x), "state", x) for x in seen]
+
+    np.testing.assert_equal(history(STRICT), history(STEPPED))
+
+
 @simulated
 def test_new_shapes_get_new_graphs_up_to_a_bound():
     def live():
