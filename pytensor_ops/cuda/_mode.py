@@ -14,7 +14,7 @@ from pytensor_ops.program._linker import ProgramLinker
 
 class CudaLinker(ProgramLinker):
     po_name = "cuda"
-    required_rewrites = ("minimum_compile", "cuda_ops")
+    required_rewrites = ("minimum_compile", "cuda_ops", "po_repeated_sums")
     # No step writes to its inputs, apart from our optimisers, which the program sees to itself.
     incompatible_rewrites = ("cxx_only", "BlasOpt", "inplace", "local_careduce_fusion")
 

@@ -15,6 +15,7 @@ from pytensor_ops.rewrites import (  # noqa: F401
     loss,
     norm,
     plain_arithmetic,
+    repeated_sums,
     shared_values,
     softmax,
     summed_products,
