@@ -15,13 +15,13 @@ def operands(function):
 
 @pytest.mark.parametrize("mode", MODES, ids=["native", "cuda"])
 def test_a_residual_chain_is_added_up_once(mode, rng):
-    h, w, bias = inputs = pt.matrix(), pt.matrix(), pt.vector()
+    h, bias = inputs = pt.matrix(), pt.vector()
     for _ in range(6):
-        h = h + (po.softmax(h) @ w + bias)
-    values = [rng.standard_normal(shape) for shape in [(2, 3), (3, 3), (3,)]]
+        h = h + (po.softmax(h) + bias)
+    values = [rng.standard_normal(shape) for shape in [(2, 3), (3,)]]
     modes = mode, mode.excluding("po_repeated_sums")
     ours, plain = (pytensor.function(inputs, h, mode=mode) for mode in modes)
-    assert operands(ours) <= 4 and operands(plain) > 6
+    assert operands(ours) == 3 and operands(plain) > 6
     np.testing.assert_allclose(ours(*values), plain(*values), rtol=1e-12)
 
 
