@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -47,6 +48,8 @@ COMPILING = {"numba", "c", "cvm", "cuda-numba", "cuda-c", "jax", "pytorch"}
 
 pytensor.config.on_opt_error = "raise"
 pytensor.config.on_shape_error = "raise"
+# Rewriting and compiling a graph make so many objects that frequent collections slow the tests.
+gc.set_threshold(100_000, 20)
 
 
 def pytest_addoption(parser):
@@ -59,6 +62,10 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     assert str(library.FOLDER).startswith(session.config.getoption("--package-in")), library.FOLDER
     c_prelude.precompile()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The modules and the tests live to the end, so no collection need visit them.
 
 
 def parameters_of(item):
