@@ -1,4 +1,4 @@
-"""DLPack, with NumPy as the other party. test_other_libraries.py has real ones, on a card."""
+"""DLPack, with libraries for the CPU as the other party. test_other_libraries.py needs a card."""
 
 import ctypes
 import gc
@@ -26,12 +26,17 @@ def uploaded(value):
         return _arrays.upload(np.asarray(value))
 
 
+def relabelled(capsule, old, new):
+    """An exporter that claims another kind of device for it: 1 is the CPU, and 2 is CUDA."""
+    tensor = _dlpack.tensor_in(capsule)
+    assert (tensor.device_type, tensor.device_id) == (old, 0)
+    tensor.device_type = new
+    return SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (new, 0))
+
+
 def read_by_numpy(capsule):
     """An array that must not be looked into, since its elements are on the device."""
-    tensor = _dlpack.tensor_in(capsule)
-    assert (tensor.device_type, tensor.device_id) == (2, 0)
-    tensor.device_type = 1
-    return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    return np.from_dlpack(relabelled(capsule, 2, 1))
 
 
 class Foreign:
@@ -55,6 +60,21 @@ def test_an_export_describes_the_same_memory_and_keeps_it_alive(value):
     seen = theirs.shape, theirs.dtype, theirs.ctypes.data if value.size else 0
     del array
     assert seen == (value.shape, value.dtype, pointer) and (alive() or not value.size)
+    del theirs
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_view_made_by_pytorch_comes_back_without_a_copy():
+    torch = pytest.importorskip("torch", reason="the tests have it under Python 3.11")
+    function, alive = compiled([x := pt.matrix()], 2 * x), weakref.ref(array := uploaded(X))
+    theirs = torch.from_dlpack(relabelled(array.__dlpack__(), 2, 1))
+    assert theirs.data_ptr() == array.pointer and theirs.dtype == torch.float64
+    del array
+    with gpu.driver_log() as log:
+        result = function(relabelled(theirs[1:, ::2].T.__dlpack__(), 1, 2))
+    np.testing.assert_array_equal(result, 2 * X[1:, ::2].T)
+    assert log["transfers"] == [-result.nbytes]
     del theirs
     gc.collect()
     assert alive() is None
