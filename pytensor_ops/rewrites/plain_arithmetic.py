@@ -92,6 +92,12 @@ def _reach_of(node: Apply) -> int | None:
     return None
 
 
+def _cancels(node: Apply) -> bool:
+    """As in (w + g) - w, which is how pytensor-ml passes a gradient on. It would round g away."""
+    first = node.inputs[0].owner if isinstance(_scalar_op(node), ps.Sub) else None
+    return isinstance(_scalar_op(first), ps.Add | ps.Sub) and node.inputs[1] in first.inputs
+
+
 def _neighbours(fgraph: FunctionGraph, node: Apply) -> Iterator[Apply]:
     for variable in (*node.inputs, *node.outputs):
         users = [user for user, _ in fgraph.clients[variable]]
@@ -111,6 +117,8 @@ def _in_view(fgraph: FunctionGraph) -> set[Apply]:
         elif (reach := _reach_of(node)) is not None:
             (frontier if reach else shown).add(node)
             shown.update(v.owner for v in node.inputs if _is_squashed(v, 0))
+        if _cancels(node):
+            shown.update([node, node.inputs[0].owner])
     near = set(frontier)
     for _ in range(_REACH):
         frontier = {other for node in frontier for other in _neighbours(fgraph, node)} - near

@@ -43,6 +43,13 @@ def test_hiding_keeps_a_formula_stable(name, only_gradient, monkeypatch):
         np.testing.assert_allclose(hidden[np.isfinite(whole)], whole[np.isfinite(whole)], 1e-9)
 
 
+def test_a_term_that_is_added_and_taken_away_cancels(monkeypatch):
+    monkeypatch.setattr(plain_arithmetic, "LEAST_NODES", 0)
+    w, g = pt.vector(), pt.vector()
+    function = NATIVE_MODE.compiled([w, g], [(w + g * g) - w, (w - g) - w])
+    np.testing.assert_array_equal(function([1], [2.0**-70]), [[2.0**-140], [-(2.0**-70)]])
+
+
 def test_plain_arithmetic_is_left_as_it_was(monkeypatch):
     x = pt.vector()
     sizes = []
