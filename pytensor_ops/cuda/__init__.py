@@ -5,6 +5,7 @@ Importing this loads nothing of CUDA; the first call that needs it does.
 
 from pytensor_ops.cuda import _service  # noqa: F401
 from pytensor_ops.cuda._discovery import devices
+from pytensor_ops.cuda._keeping import keep_on_device
 from pytensor_ops.cuda._mode import mode, why_not_replayed
 
-__all__ = ["devices", "mode", "why_not_replayed"]
+__all__ = ["devices", "keep_on_device", "mode", "why_not_replayed"]
