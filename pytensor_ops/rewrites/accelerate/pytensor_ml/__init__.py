@@ -1,112 +1,93 @@
-"""pytensor-ml's convolution and pooling layers, whose channels come last."""
+"""Puts our Ops in place of pytensor-ml's layers, and of their gradients."""
 
 import sys
-from typing import Any
+import warnings
+from contextlib import suppress
+from typing import NamedTuple
 
-import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.basic import copy_stack_trace
-from pytensor.tensor import TensorVariable
-from pytensor.tensor.pad import Pad
+from pytensor.graph.rewriting.basic import MergeOptimizer, copy_stack_trace
 
-from pytensor_ops.ops.conv import Conv, ConvGradInput, ConvGradWeight
-from pytensor_ops.ops.pool import (
-    AvgPool,
-    AvgPoolGrad,
-    MaxPool,
-    MaxPoolByComparison,
-    MaxPoolGrad,
-    least_positions,
+from pytensor_ops.rewrites.accelerate.pytensor_ml import norms, products, windows
+from pytensor_ops.rewrites.accelerate.pytensor_ml.gradients import (
+    Formula,
+    Replacements,
+    differentiated,
+    gradients_of,
 )
 
-_WINDOW = {"kernel_size", "stride", "dilation"}
-# The layers, with the props that we know. Any other prop could change what a layer computes.
+# Those whose formulas we have checked. Even a small release could correct one.
+VERSIONS = ("0.3.0",)
+
+
+class _Layer(NamedTuple):
+    module: str
+    props: set[str]  # Any other could change what the layer computes.
+    formula: Formula | None = None  # For a layer whose gradient has no Op of its own.
+
+
+_WINDOW, _NORM = {"kernel_size", "stride", "dilation"}, {"n_in", "epsilon", "affine"}
 _LAYERS = {
-    "ConvLayer": _WINDOW,
-    "ConvLayerGrad": _WINDOW | {"compute_dX", "compute_dW"},
-    "PoolLayer": _WINDOW | {"reduction"},
-    "PoolLayerGrad": _WINDOW | {"reduction"},
+    "ConvLayer": _Layer("conv", _WINDOW),
+    "ConvLayerGrad": _Layer("conv", _WINDOW | {"compute_dX", "compute_dW"}),
+    "PoolLayer": _Layer("conv", _WINDOW | {"reduction"}),
+    "PoolLayerGrad": _Layer("conv", _WINDOW | {"reduction"}),
+    "BatchNormLayer": _Layer("norm", _NORM | {"momentum"}, norms.tracking_batch_norm),
+    "NoRunningStatsBatchNormLayer": _Layer("norm", _NORM, norms.batch_norm),
+    "PredictionBatchNormLayer": _Layer("norm", _NORM, norms.predicting_batch_norm),
+    "LayerNormLayer": _Layer("norm", _NORM, norms.layer_norm),
+    "RMSNormLayer": _Layer("norm", _NORM, norms.rms_norm),
+    "GroupNormLayer": _Layer("norm", _NORM | {"n_groups"}, norms.group_norm),
+    "LinearLayer": _Layer("linear", {"n_in", "n_out", "bias"}, products.linear),
+    "AttentionLayer": _Layer("attention", {"is_causal", "scale"}, products.attention),
 }
 
 
 def suits(node: Apply) -> bool:
-    module, name = sys.modules.get("pytensor_ml.layers.conv"), type(node.op).__name__
+    op, name = node.op, type(node.op).__name__
+    if (layer := _LAYERS.get(name)) is None:
+        return False
+    if type(op) is not getattr(sys.modules.get(f"pytensor_ml.layers.{layer.module}"), name, None):
+        return False
+    if (version := getattr(sys.modules["pytensor_ml"], "__version__", None)) not in VERSIONS:
+        known = ", ".join(VERSIONS)
+        message = f"pytensor_ops knows pytensor-ml {known}, so it does not speed up {version}"
+        warnings.warn(message, stacklevel=1)
+        return False
+    # Attention's fourth input is a mask, which may have any type.
+    operands = node.inputs[:3] if name == "AttentionLayer" else node.inputs
     return (
-        name in _LAYERS
-        and type(node.op) is getattr(module, name, None)
-        and set(node.op.__props__) == _LAYERS[name]
-        and getattr(node.op, "reduction", "max") in ("max", "mean")
-        and len(node.op.kernel_size) <= 3
-        and all(v.dtype in ("float32", "float64") for v in (*node.inputs, *node.outputs))
+        set(op.__props__) == layer.props
+        and getattr(op, "reduction", "max") in ("max", "mean")
+        and len(getattr(op, "kernel_size", ())) <= 3
+        and all(v.dtype in ("float32", "float64") for v in (*operands, *node.outputs))
     )
 
 
-def _window(op: Any, kind: str) -> dict[str, Any]:
-    rank = len(op.kernel_size)
-    return {
-        "function": f"{kind}{rank}d",
-        "stride": tuple(map(int, op.stride)),
-        "dilation": tuple(map(int, op.dilation)),
-        "padding_mode": "explicit",
-        "padding": ((0, 0),) * rank,
-        "channels_last": True,
-    }
-
-
-def _unpadded(x: TensorVariable) -> tuple[TensorVariable, dict[str, Any]]:
-    """x without the zeros that a kernel can add by itself, and the prop that says so."""
-    pad = x.owner.op if x.owner and isinstance(x.owner.op, Pad) else None
-    widths = getattr(pad, "static_pad_width", None)
-    if pad is None or widths is None or pad.pad_mode != "constant":
-        return x, {}
-    inner, _, fill = x.owner.inputs
-    zeros = isinstance(fill, Constant) and not fill.data.any()
-    if not zeros or any((*widths[0], *widths[-1])) or min(map(min, widths)) < 0:
-        return x, {}
-    return inner, {"padding": tuple((int(a), int(b)) for a, b in widths[1:-1])}
-
-
-def _convolution(node: Apply) -> list[TensorVariable]:
-    op, dtype = node.op, max(variable.dtype for variable in node.inputs)
-    props = _window(op, "conv")
-    # The original is a matrix product, so its zeros are exact.
-    props.update(groups=1, flip=False, algorithm="direct")
-    x, padding = _unpadded(node.inputs[0])
-    x, w, *rest = (variable.astype(dtype) for variable in (x, *node.inputs[1:]))
-    if type(op).__name__ == "ConvLayer":
-        # The bias may broadcast. po_fuse_conv folds it in where it does not.
-        return [
-            pt.add(Conv(**props | padding)(x, w), *rest) if rest else Conv(**props | padding)(x, w)
-        ]
-    gradients = [
-        ConvGradInput(**props)(rest[0], w, node.inputs[0].shape),
-        ConvGradWeight(**props | padding)(x, rest[0], w.shape),
-    ]
-    return [
-        g for g, wanted in zip(gradients, (op.compute_dX, op.compute_dW), strict=True) if wanted
-    ]
-
-
-def _pooling(node: Apply, linker: str) -> list[TensorVariable]:
-    op, (x, *upstream) = node.op, node.inputs
-    upstream = [dy.astype(x.dtype) for dy in upstream]
-    props = _window(op, "max_pool" if op.reduction == "max" else "avg_pool")
-    props |= {"kernel_size": tuple(map(int, op.kernel_size)), "ceil_mode": False}
-    if op.reduction != "max":
-        return [AvgPoolGrad(**props)(*upstream, x.shape) if upstream else AvgPool(**props)(x)]
-    # The original's own linkers differ on NaN.
-    pool = MaxPoolByComparison if linker == "numba" else MaxPool
-    y, positions = pool(**props, positions=least_positions(props))(x)
-    return [MaxPoolGrad(**props)(*upstream, positions, x.shape) if upstream else y]
+def _replacements(fgraph: FunctionGraph, node: Apply, linker: str) -> Replacements:
+    op, formula = node.op, _LAYERS[type(node.op).__name__].formula
+    if formula is None:
+        is_pool = hasattr(op, "reduction")
+        return windows.pooling(node, linker) if is_pool else windows.convolution(fgraph, node)
+    is_linear = formula is products.linear
+    if is_linear and linker not in ("cuda", "native"):
+        return {}  # There po_matmul decides for all of a function's products, also inside Ops.
+    outputs, new = formula(op, *node.inputs), {}
+    for found in gradients_of(fgraph, node):
+        new |= products.linear_gradient(found) if is_linear else differentiated(formula, op, found)
+    return new | dict(zip(node.outputs, outputs, strict=True))
 
 
 def change(fgraph: FunctionGraph, linker: str) -> None:
     for node in filter(suits, fgraph.toposort()):
-        try:
-            new = _pooling(node, linker) if hasattr(node.op, "reduction") else _convolution(node)
-        except ValueError:  # Such as a window that does not fit, which the original may allow.
-            continue
-        new = [value.astype(old.dtype) for value, old in zip(new, node.outputs, strict=True)]
-        copy_stack_trace(node.outputs, new)
-        fgraph.replace_all(zip(node.outputs, new, strict=True), reason="po_pytensor_ml")
+        new: Replacements = {}
+        # The original allows some things that our Ops refuse, such as a window that does not fit.
+        with suppress(TypeError, ValueError):
+            new = _replacements(fgraph, node, linker) if node in fgraph.apply_nodes else {}
+        pairs = [
+            (old, copy_stack_trace(old, value.astype(old.dtype))) for old, value in new.items()
+        ]
+        fgraph.replace_all(pairs, reason="po_pytensor_ml")
+    # Each gradient was built with a forward pass of its own.
+    MergeOptimizer().rewrite(fgraph)
