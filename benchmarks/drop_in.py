@@ -31,6 +31,10 @@ def compile_both(build: Any, inputs: list[Any], gradients: bool, mode: str) -> d
 def row(name: str, functions: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> None:
     for ours, theirs in zip(*(function() for function in functions.values()), strict=True):
         assert np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs), name
+    print_times(name, functions, rounds)
+
+
+def print_times(name: str, functions: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> None:
     ours, theirs = interleaved(functions, rounds=rounds).values()
     print(f"| {name} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {theirs / ours:.3g} |", flush=True)
 
@@ -75,6 +79,20 @@ def pytensor_ml(options: Any) -> None:
         report("Conv2D pass, 3x3 to 64", conv, [[(16, 56, 56, 64)]], True, options)
         pool = layers.MaxPool2D(kernel_size=3, stride=2)
         report("MaxPool2D pass, 3 by 2", pool, [[(32, 55, 55, 96)]], True, options)
+
+
+def training(options: Any) -> None:
+    """pytensor-ml's own models and optimiser: in "NATIVE", and without us in `--mode`."""
+    from drop_in_training import PROBLEMS, training_step
+
+    modes = {"ours": "NATIVE", "original": get_mode(options.mode).excluding("po_accelerate")}
+    for name, problem in PROBLEMS.items():
+        with pytensor.config.change_flags(floatX=options.dtype):
+            steps = {key: training_step(problem, options.dtype, m) for key, m in modes.items()}
+        # The second loss depends on the first update. Later ones drift apart by rounding.
+        two_losses = [[step(), step()] for step in steps.values()]
+        assert np.allclose(*two_losses, rtol=1e-3), (name, two_losses)
+        print_times(f"Adam step in NATIVE, {name}", steps)
 
 
 def deblurring(convolve: Callable[..., Any], size: int = 64) -> Any:
@@ -187,6 +205,7 @@ PARTS = {
         signals,
         images,
         pytensor_ml,
+        training,
         pymc,
         small_parts,
         beside_products,
