@@ -1,4 +1,4 @@
-"""Convolution, pooling, attention cropping, losses and optimisers for PyTensor."""
+"""Neural-network layers, losses and optimisers for PyTensor, with CPU and CUDA kernels."""
 
 from pytensor_ops import backends, cuda, native, optim, rewrites, theano  # noqa: F401
 from pytensor_ops._checking.checks import check_op

@@ -1,8 +1,28 @@
 """Optimisers, with the arithmetic of `torch.optim`.
 
-Each returns the `updates` for `pytensor.function`. One kernel updates a parameter and its state,
-in place. The keys are each parameter followed by its state, as shared variables named
-``<parameter>/<slot>``: to resume training, save and restore the values of all the keys.
+Each optimiser takes a scalar loss or a list of gradients, and the shared variables to train. It
+returns the ``updates`` for `pytensor.function`. These rules hold for all of them:
+
+- The learning rate and the other numbers may be symbolic scalars, as for a schedule. Only constants
+  are checked for their range.
+- A parameter that the loss does not depend on is an error, which names the parameter.
+- One kernel updates a parameter and its state in place. It runs only after every gradient has been
+  computed and every check has passed. So a bad label, a gradient of the wrong shape or a failed
+  ``Assert`` changes nothing. If you check an update itself, it is computed in a copy.
+- State that decays below the smallest normal float is stored as 0, since subnormal numbers are
+  slow.
+- If a parameter was made by `pytensor_ops.shared`, its state stays on the GPU too.
+- The updates are not differentiable.
+
+The keys of the updates are each parameter followed by its state. A state variable is named
+``<parameter>/<slot>``, with the slot names of `torch.optim`, or ``param<index>/<slot>`` if the
+parameter has no name. To resume training with bit-identical results, save and restore all the
+keys::
+
+    updates = po.optim.adam(loss, params)
+    np.savez("state.npz", *(variable.get_value() for variable in updates))
+    for variable, value in zip(updates, np.load("state.npz").values(), strict=True):
+        variable.set_value(value)
 """
 
 import inspect
@@ -174,11 +194,12 @@ params : list of SharedVariable
 learning_rate : float or TensorVariable
     At least 0. This and the numbers below may be symbolic scalars."""
     weight_decay = """weight_decay : float or TensorVariable
-    This times a parameter is added to its gradient."""
+    ``weight_decay * parameter`` is added to each gradient."""
     returns = """Returns
 -------
 dict
-    The `updates` for `pytensor.function`: each parameter, and then its state."""
+    The ``updates`` for `pytensor.function`: each parameter, and then its state. See
+    `pytensor_ops.optim` for the rules that all optimisers share, and for saving their state."""
     function.__doc__ = inspect.cleandoc(function.__doc__ or "").format(
         common=common, weight_decay=weight_decay, returns=returns
     )
@@ -201,9 +222,9 @@ def sgd(
     ----------
     {common}
     momentum : float or TensorVariable
-        With a constant 0 there is no state.
+        If it is the constant 0, the optimiser keeps no state.
     nesterov : bool
-        Step along ``gradient + momentum * b`` instead. It needs a momentum.
+        Step along ``gradient + momentum * b`` instead. `momentum` must be above 0.
     {weight_decay}
 
     {returns}
@@ -287,7 +308,7 @@ def adadelta(
     epsilon: _Scalar = 1e-6,
     weight_decay: _Scalar = 0.0,
 ) -> _Updates:
-    """Scale each gradient by the size of recent steps over that of recent gradients.
+    """Scale each gradient by the ratio of recent steps' size to recent gradients' size.
 
     Parameters
     ----------
@@ -346,9 +367,10 @@ def rmsprop(
     epsilon : float or TensorVariable
         Added to the divisor.
     momentum : float or TensorVariable
-        Applied to the divided gradient.
+        The momentum, which is applied after the division.
     centered : bool
-        Divide by the recent standard deviation instead.
+        Divide by the recent standard deviation instead. A variance that rounds below zero counts as
+        zero, where PyTorch gives NaN.
     {weight_decay}
 
     {returns}
@@ -389,7 +411,7 @@ def adam(
     epsilon: _Scalar = 1e-8,
     weight_decay: _Scalar = 0.0,
 ) -> _Updates:
-    """Step along each gradient's recent mean over its root mean square, both unbiased.
+    """Step along each gradient's recent mean divided by its root mean square, both unbiased.
 
     Parameters
     ----------
@@ -425,7 +447,7 @@ def adamw(
     beta2: _Scalar = 0.999,
     epsilon: _Scalar = 1e-8,
 ) -> _Updates:
-    """`adam`, with a weight decay that does not pass through its means.
+    """`adam`, with a weight decay that acts on the parameters and not on their gradients.
 
     Parameters
     ----------
@@ -479,8 +501,9 @@ def clip_by_global_norm(
 ) -> tuple[list[TensorVariable], TensorVariable]:
     """Scale gradients down together, so that the L2 norm of all their elements is at most `limit`.
 
-    The norm is right even where the squares would overflow or underflow. An optimiser that is given
-    the result applies the factor in its own pass over memory.
+    The norm is accurate even where the squares would overflow or underflow, and is differentiable.
+    If the clipped gradients all have one type and go straight to one of our optimisers, it applies
+    the factor itself, so they are never stored.
 
     Parameters
     ----------
@@ -492,7 +515,7 @@ def clip_by_global_norm(
     Returns
     -------
     grads : list of TensorVariable
-        Each times ``min(1, limit / norm)``.
+        Each gradient times ``min(1, limit / norm)``. PyTorch adds 1e-6 to the norm, and we do not.
     norm : TensorVariable
         The norm before clipping, in the gradients' widest type.
 

@@ -29,7 +29,8 @@ def runtime_info() -> dict[str, Any]:
     -------
     dict
         Among others, ``"isa"`` is the kernels' instruction set, and ``"threads"`` is how many a
-        call from this thread may use. That is 1 in a forked child, and without ``"openmp"``.
+        call from this thread may use. That is 1 in a forked child, or if the package was built
+        without OpenMP.
 
     Examples
     --------
@@ -52,7 +53,11 @@ def runtime_info() -> dict[str, Any]:
 
 
 def release_memory() -> int:
-    """Give back the freed arrays that are kept for reuse by later calls, on the GPU too.
+    """Free the memory that is kept for reuse by later calls, on the CPU and the GPU.
+
+    That is the pool of freed arrays, and the working memory of functions in the "NATIVE" and "CUDA"
+    modes. It does not include the index tables that `pad` and `resize` cache: each calling thread
+    keeps at most 8 MB of those for each of the two functions and each float type.
 
     Returns
     -------

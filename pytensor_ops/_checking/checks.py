@@ -168,21 +168,24 @@ def check_op(
     - "inferred shapes": the shapes that the graph infers are the real ones;
     - "first derivatives" and "second derivatives": these match finite differences, in float64;
     - "mode ...": each mode gives the same outputs and gradients, and leaves its inputs alone;
-    - "strided inputs" and "empty inputs": so it does for those, unless empty ones are refused;
+    - "strided inputs" and "empty inputs": the modes also agree on those, though a clear error for
+      an empty input is accepted;
     - "pickling": the graph survives cloudpickle.
 
     Parameters
     ----------
     op_or_function : callable
-        From tensors to a tensor, or to a list of them.
+        It takes tensors, and returns a tensor or a list of them.
     *values : array_like
-        One for each input. Keep them small, and away from any kink, since each element is moved in
-        turn. An axis of size 1 may broadcast.
+        One array for each input. Finite differences perturb each element in turn, so use few
+        elements, away from points where the function is not differentiable. An axis of size 1 may
+        broadcast.
     modes : sequence of str or pytensor.compile.Mode, optional
-        By default, those of Python, Numba, C, "NATIVE", "cuda_ops", "CUDA", JAX and PyTorch that
-        can run here. A mode that you name must run.
+        The modes to compare. By default they are Python, Numba, C, "NATIVE", "cuda_ops", "CUDA",
+        JAX and PyTorch, and any that cannot run here is skipped. A mode that you name is never
+        skipped.
     reference : callable, optional
-        From the values to the right outputs, in NumPy.
+        A NumPy function that takes the values and returns the expected outputs.
 
     Returns
     -------

@@ -48,33 +48,38 @@ def mode(
     precision: Literal["full", "tf32"] = "full",
     replay: bool = True,
 ) -> modes.Mode:
-    """Make a mode that runs a whole function on the GPU. ``mode="CUDA"`` names the default one.
+    """Make a mode that runs a whole function on the GPU.
 
-    Compiling needs no GPU; the first call does.
+    ``mode="CUDA"`` is this mode with its default arguments. Compiling needs no GPU; the first call
+    does. ``docs/cuda.md`` has more.
 
     Parameters
     ----------
     strict : bool
-        Whether an Op that would run on the host is a NotImplementedError, not a warning.
+        If True, compiling an Op that has no GPU kernel raises NotImplementedError. Otherwise such
+        Ops run on the CPU, and one warning names them all.
     device_outputs : bool
-        Whether outputs stay on the GPU, as arrays that offer `get()`, DLPack and
-        `__cuda_array_interface__`.
+        Whether outputs stay on the GPU. They then have ``shape``, ``dtype`` and ``get()``, and
+        other libraries can take them through DLPack or ``__cuda_array_interface__``.
     cudnn, cublas : "auto" or bool
-        "auto" uses the library where it is installed and takes the work. True makes anything else
-        a RuntimeError, and False always runs our own kernels.
+        "auto" uses the library if it is installed and supports the case. Otherwise it runs our own
+        kernels, and logs that once. True raises RuntimeError instead, and False always runs our own
+        kernels.
     device : int
-        The GPU's position in `devices()`.
+        The GPU's index in the list from `devices`.
     precision : {"full", "tf32"}
         "tf32" lets cuDNN and cuBLAS use tensor cores for float32. They then keep only 10 bits of
-        each factor, so expect a relative error of about 1e-3.
+        each factor, so expect a relative error of about 1e-3. Our own kernels always have full
+        precision.
     replay : bool
-        Whether a call is captured as a CUDA graph, which later calls with the same shapes launch.
-        See `why_not_replayed`.
+        Whether to capture a call as a CUDA graph, and launch that graph for later calls with the
+        same shapes. See `why_not_replayed`.
 
     Returns
     -------
     pytensor.compile.Mode
-        For `pytensor.function`, or for `pytensor.config.mode`.
+        For `pytensor.function`, or for `pytensor.config.mode`, which does not accept the string
+        "CUDA".
 
     Examples
     --------
@@ -102,7 +107,7 @@ def mode(
 
 
 def why_not_replayed(function: Any) -> str | None:
-    """Say why a function's last call ran step by step, and not as one CUDA graph.
+    """Say why a function's last call launched its kernels one by one, not as a CUDA graph.
 
     Parameters
     ----------

@@ -30,19 +30,21 @@ class NativeLinker(ProgramLinker):
 def mode(*, strict: bool = False) -> modes.Mode:
     """Make a mode that runs a whole function on our CPU threads, and compiles nothing.
 
-    ``mode="NATIVE"`` names the default one. The first call with given shapes works out the kernel
-    calls, and later calls replay them in native code.
+    ``mode="NATIVE"`` is this mode with its default arguments. The first call with given shapes
+    records the kernel calls, and later calls repeat them without Python. ``docs/native.md`` has
+    more.
 
     Parameters
     ----------
     strict : bool
-        Whether an Op that has no kernel is a NotImplementedError. Otherwise it runs through its
-        `perform`, and one warning names it.
+        If True, compiling an Op that has no kernel raises NotImplementedError. Otherwise such Ops
+        run through their Python ``perform`` method, and one warning names them all.
 
     Returns
     -------
     pytensor.compile.Mode
-        For `pytensor.function`, or for `pytensor.config.mode`.
+        For `pytensor.function`, or for `pytensor.config.mode`, which does not accept the string
+        "NATIVE".
 
     Examples
     --------

@@ -146,7 +146,10 @@ def _activate(function: str, x: TensorLike, parameter: float = 0.0) -> TensorVar
 
 
 def relu(x: TensorLike) -> TensorVariable:
-    """``max(x, 0)``. NaN passes, and the gradient at 0 is 0.
+    """``max(x, 0)``. NaN gives NaN, and the gradient at 0 is 0.
+
+    It works in place where it can. Next to an elementwise Op, as in ``relu(x @ w + b)``, it runs in
+    the same loop as that Op.
 
     Parameters
     ----------
@@ -168,7 +171,9 @@ def relu(x: TensorLike) -> TensorVariable:
 
 
 def relu6(x: TensorLike) -> TensorVariable:
-    """``min(max(x, 0), 6)``. NaN passes, and the gradient at 0 and at 6 is 0.
+    """``min(max(x, 0), 6)``. NaN gives NaN, and the gradient at 0 and at 6 is 0.
+
+    Like `relu`, it works in place or joins a neighbouring loop where it can.
 
     Parameters
     ----------
@@ -190,7 +195,9 @@ def relu6(x: TensorLike) -> TensorVariable:
 
 
 def silu(x: TensorLike) -> TensorVariable:
-    """``x * sigmoid(x)``, also called swish. It is 0 at ``-inf``, and its gradient is finite.
+    """``x * sigmoid(x)``, also called swish.
+
+    NaN gives NaN. At an infinity, the value and the gradient are their limits.
 
     Parameters
     ----------
@@ -213,6 +220,8 @@ def silu(x: TensorLike) -> TensorVariable:
 
 def leaky_relu(x: TensorLike, slope: float = 0.01) -> TensorVariable:
     """`x` where it is positive, and ``slope * x`` elsewhere. The gradient at 0 is `slope`.
+
+    NaN gives NaN. At an infinity, the value and the gradient are their limits.
 
     Parameters
     ----------
@@ -241,6 +250,8 @@ def leaky_relu(x: TensorLike, slope: float = 0.01) -> TensorVariable:
 def elu(x: TensorLike, alpha: float = 1.0) -> TensorVariable:
     """`x` where it is positive, and ``alpha * expm1(x)`` elsewhere. The gradient at 0 is `alpha`.
 
+    NaN gives NaN. At an infinity, the value and the gradient are their limits.
+
     Parameters
     ----------
     x : tensor_like
@@ -265,6 +276,8 @@ def elu(x: TensorLike, alpha: float = 1.0) -> TensorVariable:
 def hardswish(x: TensorLike) -> TensorVariable:
     """``x * hardsigmoid(x)``. The gradient is 0 at -3 and 1 at 3.
 
+    NaN gives NaN. At an infinity, the value and the gradient are their limits.
+
     Parameters
     ----------
     x : tensor_like
@@ -287,6 +300,8 @@ def hardswish(x: TensorLike) -> TensorVariable:
 def hardsigmoid(x: TensorLike) -> TensorVariable:
     """``clip(x / 6 + 1 / 2, 0, 1)``. The gradient at -3 and at 3 is 0.
 
+    NaN gives NaN. At an infinity, the value and the gradient are their limits.
+
     Parameters
     ----------
     x : tensor_like
@@ -307,7 +322,7 @@ def hardsigmoid(x: TensorLike) -> TensorVariable:
 
 
 def sincos(x: TensorLike) -> tuple[TensorVariable, TensorVariable]:
-    """The sine and the cosine, in one pass.
+    """Compute the sine and the cosine in one pass.
 
     Parameters
     ----------

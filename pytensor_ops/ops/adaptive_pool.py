@@ -89,9 +89,9 @@ class AdaptiveMaxRouting(SpatialMapOp):
 _PARAMETERS = """x : tensor_like
     ``(batch, channels, {spatial})``.
 output_size : int, sequence or TensorVariable
-    One number, or one per spatial axis, where None keeps that axis's size. They may be symbolic.
-    Output ``j`` of ``out`` takes the inputs from ``floor(j * n / out)`` up to
-    ``ceil((j + 1) * n / out)``.
+    One number, or one per spatial axis, where None keeps that axis's size. The sizes may be
+    symbolic, and 1 gives global pooling. On an axis with ``n`` inputs and ``out`` outputs, output
+    ``j`` pools the slice from ``floor(j * n / out)`` to ``ceil((j + 1) * n / out)``.
 channels_last : bool
     Whether `x` and the result are ``(batch, {spatial}, channels)``."""
 
@@ -101,7 +101,7 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., TensorVariable]:
     def adaptive_avg_pool(
         x: TensorLike, output_size: Sizes, *, channels_last: bool = False
     ) -> TensorVariable:
-        """Average over as many {rank}-D windows as `output_size` says; 1 is global pooling.
+        """Average over {rank}-D windows that are sized to give `output_size` outputs.
 
         Parameters
         ----------
@@ -139,9 +139,9 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         return_indices: bool = False,
         channels_last: bool = False,
     ) -> TensorVariable | tuple[TensorVariable, TensorVariable]:
-        """Take the maxima of as many {rank}-D windows as `output_size` says.
+        """Take the maxima of {rank}-D windows that are sized to give `output_size` outputs.
 
-        NaN wins. Of tied maxima the first in row-major order takes the index and the gradient.
+        NaNs and equal maxima are treated as in `max_pool{rank}d`.
 
         Parameters
         ----------
@@ -152,7 +152,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         Returns
         -------
         values : TensorVariable
-            Of the type of `x`, which may be an integer type.
+            With the type of `x`, which may be an integer type or bool.
         indices : TensorVariable
             With `return_indices`: int64 offsets into the flattened spatial axes.
 

@@ -89,11 +89,11 @@ def affine_grid(theta: TensorLike, size: Sizes, *, align_corners: bool = False) 
         ``(x, y)`` goes to ``theta @ (x, y, 1)``. Coordinates run from -1 to 1, and the last spatial
         axis comes first.
     size : int or sequence of int
-        The output's spatial extents, such as ``(height, width)``, without the batch and the
-        channels. They may be symbolic, as ``x.shape[2:]`` is.
+        The output's spatial sizes, such as ``(height, width)``. Unlike in PyTorch, leave out the
+        batch and the channels. The sizes may be symbolic, such as ``x.shape[2:]``.
     align_corners : bool
-        Whether -1 and 1 are the centres of the outer pixels, and not their outer edges. Give
-        `grid_sample` the same.
+        Whether -1 and 1 are the centres of the outer pixels, and not their outer edges. Pass the
+        same value to `grid_sample`.
 
     Returns
     -------

@@ -209,25 +209,26 @@ def scaled_dot_product_attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> TensorVariable:
-    """``softmax(scale * q @ k.mT + mask) @ v``, in memory that is linear in the lengths.
+    """Compute ``softmax(scale * q @ k.mT + mask) @ v`` without storing the attention weights.
 
-    So are its gradients. Second derivatives, JAX and PyTorch store all the weights. A query whose
-    keys are all masked gives 0, and a masked key has no effect even if it holds NaN.
+    Memory grows linearly with the numbers of queries and keys, for the gradients too.
 
     Parameters
     ----------
     q : tensor_like
-        ``(..., queries, depth)``. The leading axes of all four arrays broadcast, where they are
-        missing or have a static size of 1.
+        ``(..., queries, depth)``. Up to 16 leading axes broadcast between all four arrays, where
+        they are missing or have a static size of 1.
     k : tensor_like
         ``(..., keys, depth)``.
     v : tensor_like
         ``(..., keys, width)``.
     mask : tensor_like, optional
         Broadcasts to ``(..., queries, keys)``. A boolean mask is true where a key takes part. A
-        float one is added to the scores, in the type of the other three, and has a gradient.
+        float mask is cast to the type of the other three arrays and added to the scores, and has a
+        gradient. An integer mask is a TypeError.
     causal : bool
-        Whether query ``i`` attends only to the keys ``j <= i``. It combines with `mask`.
+        Whether query ``i`` attends only to the keys ``j <= i``. It combines with `mask`. If `k`
+        starts with cached keys from earlier steps, use `mask` instead.
     scale : float, optional
         By default ``1 / sqrt(depth)``.
 
@@ -235,6 +236,22 @@ def scaled_dot_product_attention(
     -------
     TensorVariable
         ``(..., queries, width)``.
+
+    Notes
+    -----
+    A query whose keys are all masked gives 0, and a masked key has no effect even if it holds NaN.
+    On the CPU, a weight below ``exp(-50)`` times the largest in its row counts as 0. In float64
+    that threshold is ``exp(-500)``.
+
+    For grouped-query attention, give `q` the shape ``(batch, groups, heads, queries, depth)``, and
+    pass ``k[:, :, None]`` and ``v[:, :, None]``.
+
+    The operands are read in place, so the heads may be a transposed view, as in
+    ``x.reshape((batch, tokens, heads, -1)).swapaxes(1, 2)``. In the "NATIVE" mode, transposing the
+    result back copies nothing either.
+
+    Second derivatives, and the "JAX" and "PYTORCH" modes, store all the weights. They ignore a NaN
+    in a key only if every query masks that key. Those two modes need at least one key.
 
     Examples
     --------

@@ -263,17 +263,16 @@ def _padded(op: Conv, mode: str, x: TensorVariable, w: TensorVariable) -> Tensor
 
 
 _SHARED_PARAMETERS = """dilation : int or sequence of int
-    Step between the filter's taps.
+    The step between neighbouring elements of a filter: one number, or one per spatial axis.
 groups : int
     Splits the channels into this many independent convolutions.
 channels_last : bool
     Whether `x` and the result are ``(batch, {spatial}, channels)``.
 algorithm : {{"auto", "direct"}}
-    "direct" uses plain sums of products: a NaN reaches only the outputs whose window holds it,
-    and non-negative operands give non-negative outputs. "auto" may use a transform (Winograd or
-    FFT), whose error follows the largest values nearby, even ones that a zero weight would hide.
-    It may also spread a NaN and give tiny negatives. So ask for "direct" for a Poisson rate, or
-    where `x` holds a fill value such as 1e6."""
+    "auto" chooses the method that it estimates to be fastest, which may be a transform (Winograd's
+    algorithm or an FFT). "direct" only multiplies and adds, so a NaN reaches only the outputs whose
+    window holds it, and non-negative operands give non-negative outputs. Choose "direct" where the
+    sign matters, as for a Poisson rate, or where `x` holds a fill value such as 1e6."""
 
 
 def _conv(rank: int) -> Callable[..., TensorVariable]:
@@ -304,23 +303,47 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
         bias : tensor_like, optional
             ``(out,)``.
         stride : int or sequence of int
-            Step between outputs: one number, or one per spatial axis.
+            The step between windows: one number, or one per spatial axis.
         padding : int, sequence or {{"valid", "same", "full", "causal"}}
-            Elements around `x`: one number, one per axis, or ``(before, after)`` per axis. "same"
-            gives ``ceil(size / stride)`` outputs, with any odd element at the end. "causal" puts
-            ``dilation * (kernel - 1)`` before, so that no output sees a later input.
+            How many elements to add around `x`. With the filter's span
+            ``K = dilation * (kernel - 1) + 1``:
+
+            - ``1`` pads both sides of every axis, and ``(1, 2)`` gives an amount for each axis.
+            - ``((1, 2), (0, 0))`` gives ``(before, after)`` for each axis. In 1-D, write
+              ``((1, 2),)``.
+            - "valid" adds nothing, and "full" adds ``K - 1`` on both sides.
+            - "same" gives ``ceil(size / stride)`` outputs. If the total padding is odd, the extra
+              element goes at the end, as in TensorFlow.
+            - "causal" adds ``K - 1`` before, so that no output sees a later input.
         padding_mode : {{"zeros", "reflect", "replicate", "circular"}}
-            What those elements are, as in `pad`.
+            What the added elements are, as in `pad`. Any mode but "zeros" makes a padded copy of
+            `x`. So does "causal" padding if the kernel's size is not static.
         flip : bool
-            Reverse the filters, for a true convolution. The default is cross-correlation.
-            For NumPy's and SciPy's "same" with a filter of ``k`` taps, also pass
-            ``padding=((k // 2, (k - 1) // 2), ...)``: for an even ``k`` ours is one sample off.
+            Reverse the filters, for a true convolution. The default is cross-correlation. With a
+            filter of even length ``k``, our "same" is then shifted by one sample from NumPy's and
+            SciPy's. To match theirs, pad each axis by ``(k // 2, (k - 1) // 2)``.
         {shared_parameters}
 
         Returns
         -------
         TensorVariable
             ``(batch, out, *spatial)``.
+
+        Notes
+        -----
+        **Accuracy of "auto".** A transform mixes all the values in a tile of the input. So it may
+        give tiny negative results, and may spread a NaN within its sample. Its error depends on the
+        largest values in the tile, even those that a zero weight or a zero upstream gradient would
+        otherwise hide. The error's L2 norm is at most 2e-5 (float32) or 1e-12 (float64) times the
+        norm that the result would have if all values were that large. On evenly scaled data this is
+        the usual relative error, and single elements can be a few times worse.
+
+        Where a transform would overflow or underflow, "auto" acts as "direct". The choice of
+        method, and so the rounding, also depends on the batch size. `conv_algorithm` reports it.
+
+        **Edge cases.** A spatial axis of size 0, in `x`, `w` or the result, is a ValueError. With
+        no input channels, the result is the bias. The product of a non-finite weight with padding
+        is unspecified.
 
         Examples
         --------
@@ -372,7 +395,7 @@ def _conv_transpose(rank: int) -> Callable[..., TensorVariable]:
         channels_last: bool = False,
         algorithm: str = "auto",
     ) -> TensorVariable:
-        """Apply the transpose of `conv{rank}d` with the same `w`, which is its input gradient.
+        """Upsample by a transposed convolution: the input gradient of `conv{rank}d` with this `w`.
 
         Parameters
         ----------
@@ -386,17 +409,21 @@ def _conv_transpose(rank: int) -> Callable[..., TensorVariable]:
         stride : int or sequence of int
             The factor of upsampling: one number, or one per spatial axis.
         padding : int, sequence or {{"valid", "same", "full"}}
-            The padding of the convolution, which is cut from the result. "same" gives
-            ``size * stride`` outputs.
+            The padding of the forward convolution, written as in `conv{rank}d`. That much is cut
+            from the result. "same" gives ``size * stride`` outputs.
         output_padding : int or sequence of int
-            Extra outputs at the end of each axis; below the stride or the dilation, and 0 with
-            "same".
+            Extra outputs at the end of each axis. It must be less than the stride or the dilation,
+            and 0 with "same".
         {shared_parameters}
 
         Returns
         -------
         TensorVariable
             ``(batch, out, *spatial)``.
+
+        Notes
+        -----
+        The notes of `conv{rank}d` on accuracy and edge cases apply here too.
 
         Examples
         --------
@@ -419,8 +446,8 @@ def conv_algorithm(
 ) -> dict[str, str]:
     """Name the algorithms that a convolution of these shapes runs on this machine's CPU.
 
-    A cost rule chooses them from the shapes, the instruction set and the cache's size, and never
-    by timing.
+    They are chosen by estimating their cost from the shapes, the instruction set and the cache's
+    size, and never by timing. ``docs/cpu-kernels.md`` describes each.
 
     Parameters
     ----------
@@ -435,8 +462,9 @@ def conv_algorithm(
     -------
     dict
         A name for each of ``"forward"``, ``"grad_input"`` and ``"grad_weight"``. "direct",
-        "pointwise", "planar" and "depthwise" sum plain products; "winograd" and "fft" are
-        transforms. A prefix "polyphase+" means that a stride is first turned into channels.
+        "pointwise", "planar" and "depthwise" only multiply and add; "winograd" and "fft" are
+        transforms. The prefix "polyphase+" means that a strided convolution is first rearranged
+        into one with a stride of 1 and more channels.
 
     Examples
     --------

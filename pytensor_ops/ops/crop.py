@@ -249,31 +249,38 @@ def attention_crop(
     normalize: bool = False,
     channels_last: bool = False,
 ) -> TensorVariable:
-    """Crop and zoom with Gaussian weights, differentiably in the image, the place and the zoom.
+    """Crop a patch from each image and zoom it, with gradients for the image, place and zoom.
 
-    Per sample and axis, with ``P`` the patch's extent, patch pixel ``j`` weighs input pixel ``i``
-    by the normal density around ``location + (j - (P - 1) / 2) / scale`` with
-    ``sigma = 0.5 / min(scale, 1)``. The cost follows the area looked at, not the image's size.
+    Each patch pixel is a Gaussian-weighted sum of input pixels. On an axis where the patch has
+    ``P`` pixels, the weights of pixel ``j`` are a normal density with::
+
+        mean  = location + (j - (P - 1) / 2) / scale
+        sigma = 0.5 / min(scale, 1)
+
+    The cost depends on the area that the patch covers, not on the image's size.
 
     Parameters
     ----------
     x : tensor_like
         ``(batch, channels, *spatial)``, with ``D`` = 1, 2 or 3 spatial axes.
     location : tensor_like
-        ``(batch, D)``: the patch's centre as a pixel index. The middle is ``(size - 1) / 2``.
-        With ``(batch, glimpses, D)``, each image is cropped several times without being copied.
+        ``(batch, D)``: the patch's centre as a pixel index, so the image's middle is
+        ``(size - 1) / 2``. With ``(batch, glimpses, D)``, several patches (glimpses) are cut from
+        each image, and the image is not copied.
     scale : tensor_like
-        Like `location`: patch pixels per input pixel, so below 1 zooms out.
+        With the shape of `location`: patch pixels per input pixel, so below 1 zooms out.
     patch_shape : int or sequence of int
         The patch's size: one number, or one per spatial axis.
     window : (start, stop), optional
-        Two integer arrays like `location` that limit each crop to ``start <= i < stop``, as from
-        `crop_window`, or for images of different sizes padded into one batch.
+        Two integer arrays with the shape of `location`, and ``0 <= start <= stop <= size``. Each
+        crop then reads only the pixels ``start <= i < stop``. Take them from `crop_window`, or use
+        them for images of different sizes that were padded into one batch.
     normalize : bool
         Make each patch pixel's weights sum to 1 inside the image and the window, so that a constant
         image gives a constant patch. A pixel that no weight reaches is 0, as are its derivatives.
     channels_last : bool
-        Whether `x` and the result have their channels last.
+        Whether `x` and the result have their channels last. The kernels work with channels first,
+        so this costs a transposed copy.
 
     Returns
     -------
@@ -282,15 +289,25 @@ def attention_crop(
 
     Notes
     -----
-    Without `normalize`, a patch fades to zero at the image's edge. A non-finite `location` or
-    `scale`, or ``scale <= 0``, makes that crop's patch and gradients NaN without raising, so that a
-    sampler can reject the proposal.
+    Without `normalize`, a patch fades to zero at the image's edge.
 
-    At ``scale == 1`` an aligned crop is not the identity: it blurs with the taps (0.108, 0.798,
-    0.108). The derivative in `scale` has a kink there and is taken from below. A constant image's
-    gain ripples by up to 1.44% per axis at ``scale >= 1``, and by 0.03% at 0.75.
+    A non-finite `location` or `scale`, or ``scale <= 0``, makes that patch and its sample's
+    gradients NaN. It raises no error, so that an MCMC sampler can reject the proposal.
 
-    The idea is that of Tim Cooijmans's cropper in tsa-rnn, whose location is ours plus
+    First and second derivatives with respect to `location` and `scale` exist, but no higher ones.
+
+    Weights beyond 6.5 sigma (9.5 in float64) are skipped. That changes the values and those two
+    derivatives by no more than rounding, and a NaN further away has no effect.
+
+    Give `x`, `location` and `scale` the same float type, or promotion may convert the whole image.
+    `x` is read in place, whatever its strides.
+
+    At ``scale == 1`` a crop that is aligned with the pixels is not the identity: it blurs with the
+    weights (0.108, 0.798, 0.108). The derivative with respect to `scale` has a kink there, and is
+    taken from below. The patch of a constant image varies by up to 1.44% per axis at
+    ``scale >= 1``, and by 0.03% at 0.75.
+
+    The idea comes from the cropper in Tim Cooijmans's tsa-rnn, whose location is ours plus
     ``0.5 / scale``.
 
     Examples
@@ -327,11 +344,12 @@ def attention_paste(
     normalize: bool = False,
     channels_last: bool = False,
 ) -> TensorVariable:
-    """Spread a patch over a blank image with the weights of `attention_crop`, as DRAW writes.
+    """Spread a patch over a blank image with the weights of `attention_crop`.
 
-    This is the cropper's adjoint: ``(attention_paste(p, ...) * x).sum()`` equals
-    ``(p * attention_crop(x, ...)).sum()``. So the patch's total is kept, and not its brightness,
-    which is multiplied by about ``scale.prod(-1)``.
+    This is the "write" step of the DRAW model, and the adjoint of `attention_crop`:
+    ``(attention_paste(p, ...) * x).sum()`` equals ``(p * attention_crop(x, ...)).sum()``. So the
+    patch's total is kept, while its brightness is multiplied by about ``scale.prod(-1)``. It has
+    the same derivatives as `attention_crop`.
 
     Parameters
     ----------
@@ -341,14 +359,15 @@ def attention_paste(
     location, scale, window, normalize
         As for `attention_crop`.
     image_shape : int or sequence of int
-        The image's spatial sizes. They may be symbolic, as ``x.shape[2:]`` is.
+        The image's spatial sizes. They may be symbolic, such as ``x.shape[2:]``.
     channels_last : bool
-        Whether `patch` and the result have their channels last.
+        Whether `patch` and the result have their channels last. This costs a transposed copy.
 
     Returns
     -------
     TensorVariable
-        ``(batch, channels, *image_shape)``. An image is NaN if any glimpse's geometry is unusable.
+        ``(batch, channels, *image_shape)``. An image is NaN if any of its glimpses has a non-finite
+        `location` or `scale`, or ``scale <= 0``.
 
     Examples
     --------
@@ -398,10 +417,12 @@ def crop_window(
     *,
     cutoff: float = 3.0,
 ) -> tuple[TensorVariable, TensorVariable]:
-    """Find the part of each image that a crop mostly draws on.
+    """Find the part of each image that contributes most to a crop.
 
-    That is ``location -/+ (P / 2 / scale + cutoff * sigma)``, rounded outward and clipped to a
-    non-empty range inside the image. Where `location` or `scale` is unusable it is the whole axis.
+    On an axis where the patch has ``P`` pixels, that is
+    ``location -/+ (P / 2 / scale + cutoff * sigma)``, rounded outward and clipped to a non-empty
+    range inside the image. With a non-finite `location` or `scale`, or ``scale <= 0``, it is the
+    whole axis.
 
     Parameters
     ----------
@@ -410,7 +431,7 @@ def crop_window(
     location, scale, patch_shape
         As for `attention_crop`.
     cutoff : float
-        The margin, in units of the weights' ``sigma``; at least 0.
+        The margin, at least 0, in units of the ``sigma`` of `attention_crop`.
 
     Returns
     -------

@@ -50,8 +50,9 @@ def dropout(x: TensorLike, rate: TensorLike, rng: Variable) -> tuple[Variable, T
     """Set each element to 0 with probability `rate`, and scale the others by ``1 / (1 - rate)``.
 
     A function drops the same elements at every call unless it updates `rng`, as in the example.
-    PyMC and pytensor-ml find that update by themselves. Under `vectorize_graph`, the new axes share
-    one mask. PyTensor's "PYTORCH" mode takes no generator, so it cannot run this.
+    PyMC and pytensor-ml add that update by themselves. If ``vectorize_graph`` adds axes, the same
+    mask is used all along them. PyTensor's "PYTORCH" mode does not support random generators, so it
+    cannot run dropout.
 
     Parameters
     ----------

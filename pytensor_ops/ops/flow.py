@@ -134,8 +134,8 @@ def horn_schunck(
 ) -> tuple[TensorVariable, TensorVariable]:
     """Estimate how each pixel moves from one frame to the next, by Horn and Schunck's method.
 
-    It sees motion of about a pixel; for more, go from coarse images to fine ones. Edges are
-    replicated. The gradient's memory grows with the square root of `iterations`.
+    It finds motion of up to about a pixel. For larger motion, work from coarse images to fine ones
+    and warp with `grid_sample`, as ``notebooks/6-optical-flow.ipynb`` does.
 
     Parameters
     ----------
@@ -145,15 +145,31 @@ def horn_schunck(
         The weight of smoothness, above 0, in units of intensity: 15 suits frames in 0..255, and
         15 / 255 frames in 0..1.
     iterations : int
-        Each spreads information by one pixel.
+        How many iterations to run. Each spreads information by one pixel.
     initial : (u, v), optional
-        The flow to start from, with the frames' shape; by default zero. It has gradients too. It is
-        a first guess at the same small motion, and does not warp `frame1`.
+        The flow to start from, with the frames' shape. The default is zero. Passing one call's
+        result to the next continues the iterations. It has gradients too. It is only a first guess
+        at the same small motion: `frame1` is not warped by it.
 
     Returns
     -------
     u, v : TensorVariable
         The motion in pixels along the width and along the height, with the frames' shape.
+
+    Notes
+    -----
+    Edges are replicated. ``Ix`` and ``Iy`` are the derivatives of `frame1` by the filter
+    ``(1, -8, 0, 8, -1) / 12``, and ``It = frame1 - frame0``. Each iteration averages ``u`` and
+    ``v`` over their neighbours, with weights of 1/6 at the sides and 1/12 at the corners, and then
+    computes::
+
+        t = (Ix * u + Iy * v + It) / (Ix**2 + Iy**2 + alpha**2)
+        u, v = u - Ix * t, v - Iy * t
+
+    The gradient's memory grows with the square root of `iterations`. Higher derivatives run as a
+    plain ``scan`` on the CPU, which is far slower and stores every iteration.
+
+    Ctrl-C can interrupt a long call.
 
     Examples
     --------

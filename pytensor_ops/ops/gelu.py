@@ -66,7 +66,9 @@ class GeluGrad(GeluOp):
 def gelu(x: TensorLike, *, approximate: str = "none") -> TensorVariable:
     """``x * Phi(x)``, where Phi is the standard normal distribution function.
 
-    Small results keep their digits, and the gradient is finite for every `x` but NaN.
+    In both forms, tiny results keep their relative accuracy until they underflow, and
+    ``gelu(-inf)`` is 0. For large negative and positive `x` the gradient is exactly 0 and 1. NaN
+    gives NaN.
 
     Parameters
     ----------

@@ -108,12 +108,14 @@ def grid_sample(
     Parameters
     ----------
     x : tensor_like
-        ``(batch, channels, *spatial)``, with ``D`` = 1, 2 or 3 spatial axes.
+        ``(batch, channels, *spatial)``, with ``D`` = 1, 2 or 3 spatial axes. An empty spatial axis
+        is a ValueError.
     grid : tensor_like
         ``(batch, *size, D)``, as from `affine_grid`. Coordinates run from -1 to 1 across the image,
         and the last spatial axis comes first: ``(x, y)`` in 2-D.
     method : {"linear", "nearest", "cubic"}
-        "nearest" gives a tie to the even pixel. "cubic" is Keys's, with a = -0.75.
+        Halfway between two pixels, "nearest" takes the one with the even index. "cubic" uses Keys's
+        kernel with ``a = -0.75``.
     padding_mode : {"zeros", "border", "replicate", "reflection"}
         What lies outside the image. "replicate" is another name for "border".
     align_corners : bool
@@ -128,8 +130,17 @@ def grid_sample(
 
     Notes
     -----
-    A NaN coordinate gives NaN at its point, as does an infinite one under "reflection". Such a
-    point adds nothing to the gradient of `x`.
+    A coordinate may lie any distance outside the image. An infinite one gives 0 with "zeros", the
+    edge's value with "border", and NaN with "reflection". A NaN coordinate always gives NaN. In
+    those last two cases the point adds nothing to the gradient of `x`.
+
+    Linear sampling has a kink at each pixel's centre. There, as in PyTorch, the derivative with
+    respect to `grid` is the slope towards the next pixel, or 0 on the edge with "border". With
+    "nearest" that derivative is always 0.
+
+    The gradient of `x` is bit for bit the same on every run, on the GPU too.
+
+    One image may have up to 2**30 pixels, and one grid as many points. More is a ValueError.
 
     Examples
     --------

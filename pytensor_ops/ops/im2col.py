@@ -86,8 +86,9 @@ def im2col(
     Returns
     -------
     TensorVariable
-        ``(batch, channels * prod(kernel_size), positions)``. Rows go by channel and then by tap,
-        and both taps and positions are in row-major order.
+        ``(batch, channels * prod(kernel_size), positions)``. The rows hold the first channel's
+        window, then the second's, and so on. A window's elements, and the positions, are in
+        row-major order.
 
     Examples
     --------
@@ -116,7 +117,8 @@ def col2im(
     cols : tensor_like
         ``(batch, channels * prod(kernel_size), positions)``.
     output_size : int or sequence of int
-        The image's 1 to 3 spatial sizes. If no argument has an entry per axis, there are two.
+        The image's 1 to 3 spatial sizes. The first argument that has an entry per axis sets the
+        number of axes. If all are single numbers, the image is 2-D.
     kernel_size : int or sequence of int
         The window: one number, or one per spatial axis.
     stride, padding, dilation

@@ -27,17 +27,19 @@ class KernelOp(NativeOp):
     """An Op of your own, from a signature, a few lines of C++ and a gradient.
 
     Subclass it, and set the attributes below. The Op then runs on our CPU threads and as a CUDA
-    kernel, in every mode. Annotated attributes, such as ``gamma: float = 1.0``, are its props: the
-    constructor takes them, and the body reads them as constants. ``docs/own-op.md`` has more.
+    kernel. An annotated attribute, such as ``gamma: float = 1.0``, is a *prop*: a constant that the
+    constructor takes and the body can read. ``docs/own-op.md`` is the full guide.
 
     Attributes
     ----------
     signature : str
-        The operands and their core axes, such as ``"x(n), int64 at(k) -> y(k, n + 1)"``. Any
-        leading axes broadcast.
+        The inputs and outputs with their *core axes*, as for a NumPy gufunc. An example is
+        ``"x(n), int64 at(k) -> y(k, n + 1)"``. Inputs may have further leading axes, which
+        broadcast.
     body : str or pathlib.Path
-        C++ that solves one core problem. `T` is the float type, an axis's name is its size, and
-        ``x(i, j)`` is an element. ``require(condition, "text")`` raises a ValueError.
+        C++ that runs once for each index of the leading axes; one such run is a *core problem*.
+        ``T`` is the float type, an axis's name is its size, and ``x(i, j)`` is an element.
+        ``require(condition, "text")`` raises a ValueError if the condition is false.
     header : str or pathlib.Path, optional
         C++ functions for the body to call.
     scratch : str, optional
@@ -45,7 +47,8 @@ class KernelOp(NativeOp):
     cuda_kernel : str or pathlib.Path, optional
         A whole ``__global__ void kernel(Operands all)``, which replaces the body on a GPU.
     cuda_grid, cuda_block, cuda_shared_bytes : str or int, optional
-        How `cuda_kernel` is launched, as formulas of the sizes, `problems` and `itemsize`.
+        How `cuda_kernel` is launched, as formulas of the axes' sizes, ``problems`` (the number of
+        core problems) and ``itemsize``.
 
     See Also
     --------
@@ -103,7 +106,7 @@ class KernelOp(NativeOp):
         Parameters
         ----------
         inputs : list of TensorVariable
-            With their leading axes, so index them as ``x[..., 0]``.
+            They include their leading axes, so index them from the end, as in ``x[..., 0]``.
         upstream : TensorVariable, or a list of them if there are several outputs
             The gradient of the output.
 
@@ -116,15 +119,15 @@ class KernelOp(NativeOp):
         raise NotImplementedError
 
     def graph(self, inputs: Variables) -> Any:
-        """Give the same outputs in PyTensor's own Ops. Overriding this is optional.
+        """Build the same outputs from PyTensor's own Ops. Overriding this is optional.
 
-        JAX and PyTorch run it in place of the body, and it is differentiated if there are no
-        `gradients`.
+        The "JAX" and "PYTORCH" modes run this graph in place of the body. If the class does not
+        define `gradients`, they are derived from this graph.
 
         Parameters
         ----------
         inputs : list of TensorVariable
-            With their leading axes.
+            They include their leading axes.
 
         Returns
         -------

@@ -96,7 +96,7 @@ def lrn(
     k: float = 1.0,
     channels_last: bool = False,
 ) -> TensorVariable:
-    """Normalise each value by the energy of its neighbouring channels.
+    """Apply local response normalisation: divide by the energy of the neighbouring channels.
 
     ``y[c] = x[c] * (k + alpha / size * sum(x[j]**2)) ** -beta``, over the channels ``j`` from
     ``c - (size - 1) // 2`` to ``c + size // 2`` that exist. This is Caffe's and ONNX's window;
@@ -107,9 +107,9 @@ def lrn(
     x : tensor_like
         ``(batch, channels, *spatial)``, with any number of spatial axes or none.
     size : int
-        Channels in a window, at least 1.
+        The number of channels in a window, at least 1.
     alpha : float
-        Weight of the window's mean square, at least 0.
+        The weight of the window's mean square, at least 0.
     beta : float
         The exponent.
     k : float

@@ -215,26 +215,42 @@ def batch_norm(
     epsilon: float = 1e-5,
     channels_last: bool = False,
 ) -> TensorVariable:
-    """``(x - mean) / sqrt(variance + epsilon) * weight + bias``, for each channel.
+    """Normalise each channel over the batch and the spatial axes, then scale and shift it.
+
+    The result is ``(x - mean) / sqrt(variance + epsilon) * weight + bias``, with the biased
+    variance.
 
     Parameters
     ----------
     x : tensor_like
-        (batch, channels, *spatial), with any number of spatial axes.
+        ``(batch, channels, *spatial)``, with any number of spatial axes.
     weight, bias : tensor_like, optional
-        (channels,). By default ones and zeros.
+        ``(channels,)``. By default ones and zeros.
     statistics : (mean, variance), optional
-        Each (channels,), such as the running averages for inference. Gradients flow through them.
-        By default they are the batch's own, as `batch_statistics` gives them.
+        Each ``(channels,)``. For inference, pass the running averages here. By default the batch's
+        own statistics are used, as `batch_statistics` gives them. Gradients flow through the
+        statistics in both cases.
     epsilon : float
         At least 0.
     channels_last : bool
-        Whether `x` is (batch, *spatial, channels).
+        Whether `x` is ``(batch, *spatial, channels)``.
 
     Returns
     -------
     TensorVariable
         With the shape of `x`.
+
+    Notes
+    -----
+    An axis that ``vectorize_graph`` adds does not join the batch: each entry along it gets its own
+    statistics.
+
+    These hold for the other norms too:
+
+    - Results stay accurate when the mean is much larger than the spread.
+    - A NaN or an infinity affects only the values that share its statistics.
+    - A sum and an activation after the norm, as in ``relu(batch_norm(x) + skip)``, run in the
+      norm's kernel, both forward and backward. ``pt.maximum(y, 0)`` counts as an activation.
 
     Examples
     --------
@@ -263,19 +279,21 @@ def _batch_moments(x: TensorVariable, before: int, after: int) -> Variables:
 def batch_statistics(
     x: TensorLike, *, channels_last: bool = False
 ) -> tuple[TensorVariable, TensorVariable]:
-    """Each channel's mean and biased variance. Beside a `batch_norm` of `x` they cost nothing.
+    """Compute each channel's mean and biased variance.
+
+    If the graph also holds a `batch_norm` of `x`, the two share the work.
 
     Parameters
     ----------
     x : tensor_like
-        (batch, channels, *spatial), with any number of spatial axes.
+        ``(batch, channels, *spatial)``, with any number of spatial axes.
     channels_last : bool
-        Whether `x` is (batch, *spatial, channels).
+        Whether `x` is ``(batch, *spatial, channels)``.
 
     Returns
     -------
     mean, variance : TensorVariable
-        (channels,). Both are 0 for an empty batch.
+        ``(channels,)``. Both are 0 for an empty batch.
 
     Examples
     --------
@@ -295,21 +313,21 @@ def batch_norm_updates(
     momentum: float = 0.1,
     channels_last: bool = False,
 ) -> dict[TensorVariable, TensorVariable]:
-    """The updates of a batch norm's running averages, as in PyTorch.
+    """Make the updates of a batch norm's running averages, as in PyTorch.
 
-    Each becomes ``(1 - momentum) * old + momentum * new``, where `new` is the batch's mean, or its
-    unbiased variance. Beside a `batch_norm` of `x` this costs no pass over `x`.
+    Each becomes ``(1 - momentum) * old + momentum * new``, where ``new`` is the batch's mean or its
+    unbiased variance. If the graph also holds a `batch_norm` of `x`, the two share the work.
 
     Parameters
     ----------
     x : tensor_like
-        (batch, channels, *spatial). Fewer than 2 values for each channel are a ValueError.
+        ``(batch, channels, *spatial)``. Fewer than 2 values for each channel are a ValueError.
     running_mean, running_var : shared variable
-        (channels,), of one float type.
+        ``(channels,)``, of one float type.
     momentum : float
         From 0 to 1.
     channels_last : bool
-        Whether `x` is (batch, *spatial, channels).
+        Whether `x` is ``(batch, *spatial, channels)``.
 
     Returns
     -------
@@ -357,20 +375,25 @@ def group_norm(
     Parameters
     ----------
     x : tensor_like
-        (batch, channels, *spatial), with any number of spatial axes.
+        ``(batch, channels, *spatial)``, with any number of spatial axes.
     groups : int
-        How many runs of neighbouring channels there are. It must divide the channels.
+        How many groups of consecutive channels there are. It must divide the number of channels.
+        Statistics are taken over one group and the spatial axes.
     weight, bias : tensor_like, optional
-        (channels,). By default ones and zeros.
+        ``(channels,)``. By default ones and zeros.
     epsilon : float
         Added to the biased variance. At least 0.
     channels_last : bool
-        Whether `x` is (batch, *spatial, channels).
+        Whether `x` is ``(batch, *spatial, channels)``.
 
     Returns
     -------
     TensorVariable
         With the shape of `x`.
+
+    See Also
+    --------
+    batch_norm : Its notes on accuracy, NaN and fusion apply here too.
 
     Examples
     --------
@@ -397,18 +420,22 @@ def instance_norm(
     Parameters
     ----------
     x : tensor_like
-        (batch, channels, *spatial), with at least one spatial axis.
+        ``(batch, channels, *spatial)``, with at least one spatial axis.
     weight, bias : tensor_like, optional
-        (channels,). By default ones and zeros.
+        ``(channels,)``. By default ones and zeros.
     epsilon : float
         Added to the biased variance. At least 0.
     channels_last : bool
-        Whether `x` is (batch, *spatial, channels).
+        Whether `x` is ``(batch, *spatial, channels)``.
 
     Returns
     -------
     TensorVariable
         With the shape of `x`.
+
+    See Also
+    --------
+    batch_norm : Its notes on accuracy, NaN and fusion apply here too.
 
     Examples
     --------
@@ -463,7 +490,7 @@ def layer_norm(
         With the sizes of the normalised axes, in the order that `x` has them. By default ones and
         zeros.
     axis : int or tuple of int
-        The axes to normalise over. Any but the last ones cost a transposed copy.
+        The axes to normalise over. Unless they are the last axes, `x` is copied to put them last.
     epsilon : float
         Added to the biased variance. At least 0.
 
@@ -471,6 +498,10 @@ def layer_norm(
     -------
     TensorVariable
         With the shape of `x`.
+
+    See Also
+    --------
+    batch_norm : Its notes on accuracy, NaN and fusion apply here too.
 
     Examples
     --------
@@ -493,7 +524,7 @@ def rms_norm(
     weight : tensor_like, optional
         With the sizes of the normalised axes, in the order that `x` has them. By default ones.
     axis : int or tuple of int
-        The axes to normalise over. Any but the last ones cost a transposed copy.
+        The axes to normalise over. Unless they are the last axes, `x` is copied to put them last.
     epsilon : float
         At least 0.
 
@@ -501,6 +532,10 @@ def rms_norm(
     -------
     TensorVariable
         With the shape of `x`.
+
+    See Also
+    --------
+    batch_norm : Its notes on accuracy, NaN and fusion apply here too.
 
     Examples
     --------

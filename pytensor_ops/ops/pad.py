@@ -47,10 +47,10 @@ def pad(
     x : tensor_like
         ``(batch, channels, *spatial)``.
     padding : int or sequence
-        One number, one per axis, or ``(before, after)`` per axis, in the order of the axes. It may
-        be longer than the axis.
+        One number, one per axis, or ``(before, after)`` per axis, starting with the first spatial
+        axis. The padding may be longer than the axis.
     mode : {"zeros", "reflect", "replicate", "circular"}
-        The last three are NumPy's "reflect", "edge" and "wrap".
+        The last three are NumPy's "reflect", "edge" and "wrap". Only "zeros" can pad an empty axis.
     channels_last : bool
         Whether `x` and the result are ``(batch, *spatial, channels)``.
 

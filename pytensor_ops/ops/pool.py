@@ -218,18 +218,18 @@ def _pool_props(
 
 
 _WINDOW_PARAMETERS = """x : tensor_like
-    ``(batch, channels, {spatial})``.
+    ``(batch, channels, {spatial})``. A spatial size of 0, here or in the result, is a ValueError.
 kernel_size : int or sequence of int
-    Taps in a window: one number, or one per spatial axis.
+    The window's size: one number, or one per spatial axis.
 stride : int or sequence of int, optional
-    Step between windows; `kernel_size` by default.
+    The step between windows. The default is `kernel_size`.
 padding : int, sequence or {{"valid", "same", "full"}}
-    One number, one per axis, or ``(before, after)`` per axis. Each side must be below the
-    window's span, ``dilation * (kernel_size - 1) + 1``.
+    Written as in `conv2d`. The padding on each side must be less than the window's span,
+    ``dilation * (kernel_size - 1) + 1``, and every window must hold an element of `x`.
 dilation : int or sequence of int
-    Step between a window's taps.
+    The step between neighbouring elements of a window.
 ceil_mode : bool
-    Keep a last window that overhangs the end, unless it starts in the padding.
+    Keep a last window that extends past the end, unless it starts in the padding.
 channels_last : bool
     Whether `x` and the result are ``(batch, {spatial}, channels)``."""
 
@@ -249,8 +249,8 @@ def _max_pool(rank: int) -> Callable[..., Any]:
     ) -> TensorVariable | tuple[TensorVariable, TensorVariable]:
         """Take the maximum of each {rank}-D window.
 
-        NaN wins and padding never does. Of tied maxima, or several NaNs, the first in row-major
-        order takes the index and the gradient.
+        A window that holds a NaN gives NaN, and padding is never the maximum. If there are several
+        equal maxima or several NaNs, the first in row-major order gets the index and the gradient.
 
         Parameters
         ----------
@@ -261,7 +261,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         Returns
         -------
         values : TensorVariable
-            Of the type of `x`, which may be an integer type.
+            With the type of `x`, which may be an integer type or bool.
         indices : TensorVariable
             With `return_indices`: int64 offsets into the flattened spatial axes.
 
@@ -305,8 +305,8 @@ def _avg_pool(rank: int) -> Callable[..., TensorVariable]:
         ----------
         {window_parameters}
         count_include_pad : bool
-            Whether taps in the padding count in the divisor. The overhang of `ceil_mode` never
-            does.
+            Whether padded elements count in the divisor. The part of a window that `ceil_mode` lets
+            extend past the padding never counts.
 
         Returns
         -------

@@ -50,13 +50,16 @@ def resize(
     x : tensor_like
         ``(batch, channels, *spatial)``.
     size : int, sequence of int or TensorVariable, optional
-        The new sizes: one number, or one per axis. They may be symbolic, as ``skip.shape[2:]`` is.
+        The new sizes: one number, or one per axis. They may be symbolic, such as
+        ``skip.shape[2:]``. They may be symbolic, as ``skip.shape[2:]`` is.
     scale : float or sequence of float, optional
-        In place of `size`: an axis of ``n`` gets ``floor(n * scale)`` elements. Coordinates follow
-        the two sizes, not the scale.
+        Give either this or `size`. An axis of ``n`` elements gets ``floor(n * scale)``. The result
+        is the same as for that `size`: the scale plays no further part.
     method : {"linear", "nearest", "cubic"}
-        With "nearest", element ``j`` of ``out`` is element ``(2 * j + 1) * n // (2 * out)``.
-        "cubic" is Keys's, with ``a = -0.75``, or -0.5 under `antialias`.
+        "linear" and "cubic" match PyTorch's ``interpolate``. "cubic" uses Keys's kernel with
+        ``a = -0.75``, or -0.5 with `antialias`. With "nearest", on an axis with ``n`` inputs and
+        ``out`` outputs, output ``j`` is input ``(2 * j + 1) * n // (2 * out)``, computed in
+        integers.
     align_corners : bool
         Line up the centres of the first and last elements, not their outer edges. Not for
         "nearest".
@@ -68,6 +71,15 @@ def resize(
     Returns
     -------
     TensorVariable
+
+    Notes
+    -----
+    Where the filter reaches past an end, it uses the element at that end. With `antialias` those
+    weights are dropped instead, and the rest are scaled to sum to 1. An infinity or NaN reaches
+    only the outputs that give it a weight.
+
+    With both `antialias` and `align_corners`, the step between outputs is the same as for aligned
+    corners, but the first output lies half a step from the edge, as in PyTorch.
 
     Examples
     --------

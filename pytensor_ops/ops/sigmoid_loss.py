@@ -43,7 +43,8 @@ class SigmoidLossGrad(SigmoidLossOp):
 def sigmoid_cross_entropy(logits: TensorLike, targets: TensorLike) -> TensorVariable:
     """``-targets * log(p) - (1 - targets) * log(1 - p)``, where ``p = sigmoid(logits)``.
 
-    Nothing overflows, and a confident logit keeps the digits of its small loss and gradient.
+    This is the binary cross-entropy. Nothing overflows, and the small loss and gradient of a large,
+    correct logit keep their relative accuracy.
 
     Parameters
     ----------

@@ -174,9 +174,6 @@ def _normalise(cls: type[RowOp], function: str, x: TensorLike, axis: int) -> Ten
 def softmax(x: TensorLike, axis: int = -1) -> TensorVariable:
     """Turn scores into probabilities that sum to 1 along an axis.
 
-    A row that holds ``+inf`` or NaN, or only ``-inf``, is NaN. ``log(softmax(x))`` is rewritten
-    to `log_softmax`, and so is its gradient.
-
     Parameters
     ----------
     x : tensor_like
@@ -189,6 +186,17 @@ def softmax(x: TensorLike, axis: int = -1) -> TensorVariable:
     TensorVariable
         With the shape of `x`.
 
+    Notes
+    -----
+    A row that holds ``+inf`` or NaN, or only ``-inf``, gives NaN. A probability near or below the
+    smallest normal float may come out as 0. When one class has nearly all the probability, the
+    small loss and gradient keep their relative accuracy. All this holds for `log_softmax` and the
+    two softmax losses too.
+
+    ``log(softmax(x))`` is rewritten to `log_softmax`, even with indexing, reshaping or transposing
+    between the two, and its gradient becomes stable too. For a stable second derivative, write
+    `log_softmax` yourself.
+
     Examples
     --------
     >>> import pytensor_ops as po
@@ -199,7 +207,7 @@ def softmax(x: TensorLike, axis: int = -1) -> TensorVariable:
 
 
 def log_softmax(x: TensorLike, axis: int = -1) -> TensorVariable:
-    """The logarithm of `softmax`, which stays finite where that underflows.
+    """Compute the logarithm of `softmax`, which stays finite where a probability underflows.
 
     Parameters
     ----------
@@ -225,7 +233,10 @@ def log_softmax(x: TensorLike, axis: int = -1) -> TensorVariable:
 def softmax_cross_entropy(
     logits: TensorLike, targets: TensorLike, *, axis: int = -1
 ) -> TensorVariable:
-    """``-sum(targets * log_softmax(logits), axis)``, in one pass each way.
+    """Compute the cross-entropy ``-sum(targets * log_softmax(logits), axis)``.
+
+    The loss and its gradient each take one pass over the data. See `softmax` for infinities and
+    NaN.
 
     Parameters
     ----------
@@ -240,7 +251,7 @@ def softmax_cross_entropy(
     Returns
     -------
     TensorVariable
-        One loss for each row: the shape of `logits` without `axis`.
+        One loss for each row: the shape of `logits` without `axis`. Take their mean yourself.
 
     Examples
     --------
@@ -265,27 +276,30 @@ def sparse_softmax_cross_entropy(
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
 ) -> TensorVariable:
-    """``-log_softmax(logits)`` at each row's label, in one pass each way.
+    """Compute the cross-entropy for integer labels: ``-log_softmax(logits)`` at each row's label.
+
+    The loss and its gradient each take one pass over the data. See `softmax` for infinities and
+    NaN.
 
     Parameters
     ----------
     logits : tensor_like
         Scores, with one or more axes.
     labels : tensor_like of int
-        With the shape of `logits` without `axis`. One outside ``range(classes)`` is a
-        ``ValueError``.
+        With the shape of `logits` without `axis`. A label outside ``range(classes)`` is a
+        ValueError.
     axis : int
         The axis of the classes, such as 1 to label each pixel of ``(batch, classes, H, W)``.
     label_smoothing : float
         From 0 to 1: this share of each row's target is spread evenly over all the classes.
     ignore_index : int, optional
-        A row with this label has a loss and a gradient of 0, whatever its logits. ``mean()`` still
-        counts such a row, unlike PyTorch's; the last example shows how not to.
+        A row with this label has a loss and a gradient of 0, whatever its logits. Unlike in
+        PyTorch, ``mean()`` still counts that row. The last example leaves it out.
 
     Returns
     -------
     TensorVariable
-        One loss for each label.
+        One loss for each label. Take their mean yourself.
 
     Examples
     --------
