@@ -38,7 +38,7 @@ from pytensor_ops.ops._looped import older_pickles
 Variables = Sequence[TensorVariable]
 SymbolicShape = Sequence[Any]
 OpClass = TypeVar("OpClass", bound=type)
-# See "Compatibility" in docs/architecture.md. Formats 1 to 3 did not store their number.
+# See docs/compatibility.md. Formats 1 to 3 did not store their number.
 PICKLE_FORMAT = 4
 _BASE_PROPS = "function", "device", "overwrites"
 # What each node that has run in Python needs at every call.
