@@ -16,7 +16,7 @@ JOBS ?= tests sanitizer benchmark
 REQUIREMENTS := -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*sum((p["optional-dependencies"][e] for e in sys.argv[1:]), p["dependencies"]), sep="\n")'
 
-.PHONY: build demo test test-slow sanitize stress portability notebooks pymc-notebook
+.PHONY: build demo test test-slow sanitize stress portability notebooks pymc-notebook docs
 .PHONY: bench bench-drop-in bench-cliffs bench-pymc bench-host
 .PHONY: gpu-measures gpu-kit gpu-wheels gpu-check gpu-rehearsal lint format clean
 .PRECIOUS: $(VENV)/.extra-%
@@ -99,6 +99,11 @@ $(GPU_VENV)/.machine: pyproject.toml
 	  print(*p["project"]["optional-dependencies"]["gpu-machine"], sep="\n")' \
 	  | $(GPU_VENV)/bin/pip install --quiet --requirement /dev/stdin
 	@touch $@
+
+# It needs no native build. Every page is read afresh, so that a repeated run repeats its warnings.
+docs: $(VENV)/.extra-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
+	@echo "Open build/site/README.html"
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .

@@ -15,14 +15,15 @@ from tests.support.processes import ROOT, python
 PUBLIC = [name for name in po.__all__ if callable(getattr(po, name))]
 PUBLIC += [f"optim.{name}" for name in po.optim.__all__]
 THEANO = [f"theano.{name}" for name in (*po.theano.nnet.__all__, *po.theano.pool.__all__)]
+GPU_PAGES = [pytest.param(f"docs/{name}.md", marks=pytest.mark.cuda) for name in ("cuda", "own-op")]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("page", ["README.md", "docs/native.md", "docs/own-op.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/native.md", "docs/pytorch.md", *GPU_PAGES])
 def test_examples_print_what_they_say(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     promised = re.findall(r"^print\(.*\)  # (.*)$", "".join(blocks), re.MULTILINE)
-    exec("".join(blocks), {"__name__": "page"})
+    with pytensor.config.change_flags(floatX=pytensor.config.floatX):  # A page may set it.
+        exec("".join(blocks), {"__name__": "page"})
     assert promised and capsys.readouterr().out.splitlines() == promised
 
 
@@ -36,9 +37,18 @@ def test_docstring_example(name):
     assert attempted and not failed
 
 
-def test_the_reference_names_every_function():
-    reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in PUBLIC if not re.search(rf"\b{name}\b", reference)] == []
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/reference.rst").read_text()
+    listed = re.findall(r"^\.\. (?:autofunction|autoclass|data):: (\w+)$", reference, re.MULTILINE)
+    # With `:members:`, Sphinx takes all of a module's `__all__`.
+    listed += re.findall(r"automodule:: pytensor_ops\.(\w+)\n   :members:\n", reference)
+    assert sorted(listed) == sorted(po.__all__)
+
+
+def test_the_guides_name_every_function():
+    overview = (ROOT / "docs/api.md").read_text()
+    names = [re.sub(r"^optim\.|(?<=pool)[13]d$", "", name) for name in PUBLIC]
+    assert [name for name in names if not re.search(rf"`{name}(2d)?`", overview)] == []
     guide = (ROOT / "docs/theano.md").read_text()
     assert [name for name in THEANO if not re.search(rf"\b{name[7:]}\b", guide)] == []
 
