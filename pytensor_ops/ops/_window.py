@@ -88,7 +88,9 @@ def for_rank(rank: int, **sections: str) -> Callable[[Function], Function]:
 
     def publish(function: Function) -> Function:
         function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
-        words = {"rank": rank, "spatial": _SPATIAL_NAMES[rank]}
+        # For examples: in 2-D, {each[5]} becomes "5, 5".
+        each = [", ".join([str(size)] * rank) for size in range(11)]
+        words = {"rank": rank, "spatial": _SPATIAL_NAMES[rank], "each": each}
         # Python 3.13 strips a docstring's indentation itself; with -OO there is none.
         doc = inspect.cleandoc(function.__doc__ or "")
         filled = {name: text.format(**words) for name, text in sections.items()}

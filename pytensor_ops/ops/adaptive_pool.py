@@ -114,9 +114,9 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., TensorVariable]:
         Examples
         --------
         >>> import numpy as np, pytensor_ops as po
-        >>> x = np.ones((8, 3) + (7,) * {rank})
-        >>> po.adaptive_avg_pool{rank}d(x, 1).eval().squeeze().shape
-        (8, 3)
+        >>> x = np.ones((8, 3, {each[7]}))
+        >>> po.adaptive_avg_pool{rank}d(x, 1).eval().shape
+        (8, 3, {each[1]})
         """
         args = Arguments(f"adaptive_avg_pool{rank}d")
         last = args.flag("channels_last", channels_last)
@@ -159,9 +159,9 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         Examples
         --------
         >>> import numpy as np, pytensor_ops as po
-        >>> x = np.arange(5**{rank}).reshape((1, 1) + (5,) * {rank})
-        >>> bool(po.adaptive_max_pool{rank}d(x, 1).eval().item() == x.max())
-        True
+        >>> x = np.ones((8, 3, {each[7]}))
+        >>> po.adaptive_max_pool{rank}d(x, 2).eval().shape
+        (8, 3, {each[2]})
         """
         args = Arguments(f"adaptive_max_pool{rank}d")
         last = args.flag("channels_last", channels_last)

@@ -348,9 +348,9 @@ def _conv(rank: int) -> Callable[..., TensorVariable]:
         Examples
         --------
         >>> import numpy as np, pytensor_ops as po
-        >>> x, w = np.ones((8, 3) + (10,) * {rank}), np.ones((16, 3) + (3,) * {rank})
-        >>> po.conv{rank}d(x, w, stride=2, padding="same").type.shape[:3]
-        (8, 16, 5)
+        >>> x, w = np.ones((8, 3, {each[10]})), np.ones((16, 3, {each[3]}))
+        >>> po.conv{rank}d(x, w, stride=2, padding="same").type.shape
+        (8, 16, {each[5]})
         """
         args = Arguments(f"conv{rank}d")
         mode = args.choice("padding_mode", padding_mode, MODES)
@@ -428,9 +428,9 @@ def _conv_transpose(rank: int) -> Callable[..., TensorVariable]:
         Examples
         --------
         >>> import numpy as np, pytensor_ops as po
-        >>> x, w = np.ones((8, 16) + (5,) * {rank}), np.ones((16, 3) + (3,) * {rank})
-        >>> po.conv_transpose{rank}d(x, w, stride=2, padding="same").type.shape[:3]
-        (8, 3, 10)
+        >>> x, w = np.ones((8, 16, {each[5]})), np.ones((16, 3, {each[3]}))
+        >>> po.conv_transpose{rank}d(x, w, stride=2, padding="same").type.shape
+        (8, 3, {each[10]})
         """
         args = Arguments(f"conv_transpose{rank}d")
         props = window_props(args, rank, stride, padding, dilation, channels_last)

@@ -268,10 +268,9 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         Examples
         --------
         >>> import numpy as np, pytensor_ops as po
-        >>> x = np.arange(4**{rank}).reshape((1, 1) + (4,) * {rank})
-        >>> y = po.max_pool{rank}d(x, 2).eval()
-        >>> y.shape[2:] == (2,) * {rank}, bool(y.max() == x.max())
-        (True, True)
+        >>> x = np.ones((8, 3, {each[10]}))
+        >>> po.max_pool{rank}d(x, 2).eval().shape
+        (8, 3, {each[5]})
         """
         args = Arguments(f"max_pool{rank}d")
         props = _pool_props(
@@ -315,7 +314,7 @@ def _avg_pool(rank: int) -> Callable[..., TensorVariable]:
         Examples
         --------
         >>> import numpy as np, pytensor_ops as po
-        >>> x = np.ones((1, 1) + (4,) * {rank})
+        >>> x = np.ones((1, 1, {each[4]}))
         >>> po.avg_pool{rank}d(x, 3, padding=1, count_include_pad=False).eval().min().item()
         1.0
         """
