@@ -5,7 +5,7 @@
 // backward for the image's gradient. The geometry's gradient runs both ways, and meets the two at
 // each axis with the weights' derivatives. Threads follow the stage that they write.
 //
-// crop/planar.cu takes the usual 2-D case in float32, and these kernels all others.
+// crop/planar.cu takes float32, and these kernels float64, higher derivatives and enormous sizes.
 #include "cuda_src/ops/crop/edges.cuh"
 
 namespace po::cuda {

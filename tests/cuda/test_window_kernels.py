@@ -98,25 +98,38 @@ def test_a_misaligned_view_gives_the_same_bits(rng, layer):
 
 
 @pytest.mark.parametrize(
-    ("shape", "patch", "scales"),
+    ("shape", "patch", "scales", "is_split"),
     [
-        pytest.param((1, 2, 300, 280), (5, 9), (0.02, 0.05), id="several tiles each way"),
-        pytest.param((2, 3, 21, 135), (13, 128), (0.9, 1.1), id="the widest patch, without packs"),
-        pytest.param((2, 9, 19, 40), (128, 7), (3, 9), id="zoomed in"),
-        pytest.param((2, 2, 9, 12), (4, 3), (0.4, 2), id="one block"),
+        pytest.param((1, 2, 130, 900), (5, 9), (0.01, 0.02), True, id="several tiles"),
+        pytest.param((1, 2, 21, 135), (13, 131), (0.9, 1.1), True, id="a wide patch, no packs"),
+        pytest.param((1, 2, 19, 40), (150, 8), (5, 9), True, id="a tall patch, zoomed in"),
+        pytest.param((2, 2, 9, 12), (4, 3), (0.4, 2), False, id="one block"),
+        pytest.param((1, 3, 2500), (40,), (0.015, 0.03), True, id="a signal"),
+        pytest.param((1, 2, 50, 9, 12), (2, 17, 3), (0.4, 2), True, id="planes out of reach"),
     ],
 )
-@pytest.mark.parametrize("windowed", [False, True])
-def test_cropping(rng, shape, patch, scales, windowed):
-    x, geometry = rng.standard_normal(shape, dtype="float32"), (shape[0], 2, 2)
+@pytest.mark.parametrize("varied", [False, True])
+def test_cropping(rng, shape, patch, scales, is_split, varied):
+    x, geometry = rng.standard_normal(shape, dtype="float32"), (shape[0], 2, len(patch))
     location = (rng.uniform(0.2, 0.8, geometry) * shape[2:]).astype("float32")
     scale = rng.uniform(*scales, geometry).astype("float32")
-    window = np.full(geometry, (1, 5)), np.full(geometry, np.subtract(shape[2:], 2))
-    options = dict(patch_shape=patch, window=window if windowed else None)
-    sums = ["sum_by_channel"] * (shape[1] * patch[0] > 8)
-    with launching("crop_planar", "crop_planar", "paste_planar", *sums):
+    window = np.full(geometry, 3), np.full(geometry, np.subtract(shape[2:], 2))
+    options = dict(patch_shape=patch, window=window if varied else None, normalize=varied)
+    others = ["crop_slope_sums"] * is_split + ["crop_depth"] * (len(patch) == 3)
+    with launching("crop_planar", "crop_planar", "paste_planar", *others):
         pair = (partial(f, **options) for f in (po.attention_crop, reference.attention_crop))
         USUAL.check(*pair, x, location, scale)
+
+
+def test_a_volume_is_not_read_beyond_the_reach(rng):
+    x = rng.standard_normal((1, 2, 20, 6, 8), dtype="float32")
+    geometry = np.float32([[9.5, 3, 4]]), np.ones((1, 3), "float32")
+    y, pullback = reference.attention_crop(x, *geometry, 2)
+    x[:, :, :6] = x[:, :, 14:] = np.nan
+    build, dy = partial(po.attention_crop, patch_shape=2), np.ones(y.shape, "float32")
+    for results in USUAL.run_pass(build, x, *geometry, upstream=dy):
+        for result, expected in zip(results, [y, *pullback(dy)], strict=True):
+            assert_close(result, expected, TOLERANCE["float32"])
 
 
 @pytest.mark.parametrize(("index", "bad"), [(2, 0), (2, np.inf), (1, np.nan)])

@@ -71,6 +71,11 @@ LARGE = {
 def other_graphs(dtype):
     yield graph_of(lambda v: list(po.crop_window([9], v, v, [2])), np.ones((3, 1), dtype))
 
+    def slope_in_a_volume(x, at):
+        return [pytensor.grad(po.attention_crop(x, at, at, (2, 5, 2)).sum(), at)]
+
+    yield graph_of(slope_in_a_volume, np.ones((1, 2, 8, 3, 3), dtype), np.ones((1, 3), dtype))
+
 
 def check(backend, patch_shape, *values, **options):
     def with_window(crop):

@@ -6,7 +6,8 @@
 
 namespace po::cuda {
 
-PO_DEVICE bool is_usable(double location, double scale) {
+template <class T>
+PO_DEVICE bool is_usable(T location, T scale) {
   return isfinite(location) && isfinite(scale) && scale > 0;
 }
 

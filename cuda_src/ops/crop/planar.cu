@@ -1,273 +1,408 @@
-// The cropper's usual case: two axes in float32, with plain weights.
+// The kernels of planar.h.
 //
-// Each direction is one kernel. A block computes the few weights that it needs, and applies both
-// axes with the stage between them in shared memory. The host may not know the scales, so the
-// block goes through whatever they reach in tiles. crop.cu has the formulas.
-#include "cuda_src/device/unroll.cuh"
-#include "cuda_src/ops/crop/edges.cuh"
-#include "cuda_src/ops/crop/planar.h"
+// A block finds the rows of weights that it needs, and applies both axes of a plane with the stage
+// between them in shared memory. The host may not know the scales, so the block goes through
+// whatever they reach in tiles.
+#include "cuda_src/ops/crop/bells.cuh"
+#include "cuda_src/ops/team_sum.cuh"
 
 namespace po::cuda {
 
-// One row of weights. `u` is that of the pixel `anchor`, which is near the bell's centre so that
-// float32 is precise enough from there on.
-struct __align__(16) Bell {
-  int begin, end, anchor;
-  float u;
-};
+// One block's share of cropping. With `Slopes` there are three stages: for the weights of y, and
+// for their derivatives by location and by scale.
+template <bool Slopes>
+struct Cropper {
+  static constexpr int kSets = Slopes ? 3 : 1;
 
-// The weight itself, then its derivatives by location and by scale.
-inline constexpr int kPlanarSets = 3;
-
-// One axis of one sample. Its rows are in shared memory.
-struct Lens {
-  PO_DEVICE Lens(const Planar& crop, int n, int axis, const Bell* rows)
-      : rows(rows), count(crop.patch[axis].value) {
-    const float scale = crop.scale[2 * n + axis];
-    usable = isfinite(crop.location[2 * n + axis]) && isfinite(scale) && scale > 0;
-    zoomed_out = scale <= 1, m = lesser(scale, 1.f), zoom = 1 / greater(scale, 1.f);
-  }
-
-  PO_DEVICE float weight(int set, int j, const Bell& row, int pixel) const {
-    const float u = fma(2 * m, float(pixel - row.anchor), row.u);
-    const float g = 0.79788456f * exp(-0.5f * u * u), twice_offset = 2 * j - (count - 1);
-    if (set == 0) return m * g;
-    if (set == 1) return 2 * m * m * u * g;
-    return zoomed_out ? g - u * g * (u + twice_offset) : -u * g * (twice_offset * zoom * zoom);
-  }
-
-  // The first row that ends after a pixel.
-  PO_DEVICE int first_holder(int pixel) const {
-    int low = 0;
-    for (int high = count; low < high;) {
-      const int middle = (low + high) >> 1;
-      rows[middle].end > pixel ? high = middle : low = middle + 1;
-    }
-    return low;
-  }
-
-  // Calls body(row, its weight) for the rows that hold a pixel.
-  template <class Body>
-  PO_DEVICE void for_each_holder(int first, int pixel, const Body& body) const {
+  // Fills `rows` with those of the lines and then of the columns, and `planes`.
+  PO_DEVICE void find_rows() const {
+    const Planar& crop = a.crop;
 #pragma unroll 1
-    for (int j = first; j < count; ++j) {
-      const Bell row = rows[j];
-      if (row.begin > pixel) break;
-      body(j, weight(0, j, row, pixel));
+    for (int t = threadIdx.x; t < lines + columns; t += blockDim.x) {
+      int plane = top + t;
+      const int j = peel(plane, crop.patch[kY]), z = peel(plane, crop.size[kZ]);
+      const bool is_line = t < lines;
+      Bell row = Lens(crop, n, is_line ? kY : kX).bell<Slopes>(is_line ? j : first + t - lines);
+      if (is_line) {
+        planes[t] =
+            n / crop.glimpses * a.image_stride + plane * a.channel_stride + z * a.plane_stride;
+        if (lens.z.exists()) {
+          const Edges<float> edge = lens.z.edges();
+          if (z < edge(0, -1) || z >= edge(crop.patch[kZ].value - 1, 1)) row.end = row.begin;
+        }
+      }
+      rows[t] = row;
     }
   }
 
-  // Where a row's weight for pixel p is among a tile's, less p. As in crop.cu, the band is stored
-  // along its longer side.
-  PO_DEVICE int origin(int j, int tile_begin) const {
-    return zoomed_out ? j % kSlots<float> * kCropSide - tile_begin
-                      : j * kSlots<float> - rows[j].begin;
-  }
-
-  // The block stores the weights of rows [first, last] for the pixels [begin, end).
-  template <int Sets, int Size>
-  PO_DEVICE void fill(float (&weights)[Sets][Size], int first, int last, int begin, int end) const {
-    constexpr int kTeam = 8;
+  // Stages the image's columns [left, right). A thread takes a few of them in one line.
+  PO_DEVICE void go_down(int left, int right) const {
+    const int team = (right - left + kCropDown - 1) / kCropDown;
 #pragma unroll 1
-    for (int j = first + threadIdx.x / kTeam; j <= last; j += kThreads / kTeam) {
-      const Bell row = rows[j];
-      const int at = origin(j, begin), stop = lesser(row.end, end);
-#pragma unroll 1
-      for (int p = greater(row.begin, begin) + threadIdx.x % kTeam; p < stop; p += kTeam) {
-        PO_EACH(set, Sets) weights[set][at + p] = weight(set, j, row, p);
+    for (int item = threadIdx.x; item < lines * team; item += blockDim.x) {
+      const int line = unsigned(item) / team, lane = item - line * team;
+      const Bell row = rows[line];
+      const float* const image = a.x + planes[line] + i64{row.begin} * a.row_stride;
+      float* const to = stage + line * a.width;
+      if (a.packs) {
+        sum_columns<4>(row, image + left, 1, lane, team, (right - left - 1) / 4, to);
+      } else {
+        sum_columns<1>(row, image + left * a.column_stride, a.column_stride, lane, team,
+                       right - left - 1, to);
       }
     }
   }
 
-  const Bell* rows;
-  int count;
-  bool usable, zoomed_out;
-  float m, zoom;
-};
-
-// The block finds the rows of both axes, a thread for each.
-PO_DEVICE void find_rows(const Planar& crop, int n, Bell (&rows)[2][kCropSide]) {
-  static_assert(kThreads == 2 * kCropSide);
-  const int axis = threadIdx.x / kCropSide, j = threadIdx.x % kCropSide;
-  __syncthreads();
-  if (j < crop.patch[axis].value) {
-    const Edges<float> edge(crop.location, crop.scale, crop.start, crop.stop, 2 * n + axis,
-                            crop.size[axis].value, crop.patch[axis].value);
-    const int begin = edge(j, -1), end = edge(j, 1);
-    const double offset = j - edge.middle, centre = edge.location + offset * edge.step;
-    const int anchor = centre > end ? end : centre > begin ? int(centre + 0.5) : begin;
-    const double distance = anchor - edge.location;
-    const double half_u =
-        edge.scale <= 1 ? edge.scale * distance - offset : distance - offset * edge.step;
-    rows[axis][j] = {begin, end, anchor, float(2 * half_u)};
+  // For the packs lane, lane + team and so on. Past the `last`, loads repeat that one.
+  template <int Width>
+  PO_DEVICE void sum_columns(const Bell& row, const float* image, int stride, int lane, int team,
+                             int last, float* to) const {
+    constexpr int kPacks = kCropDown / Width;
+    const float* from[kPacks];
+    PO_EACH(p, kPacks) from[p] = image + lesser(lane + p * team, last) * Width * stride;
+    float sums[kCropDown][kSets] = {}, k = row.begin - row.anchor;
+#pragma unroll(Width > 1 ? 4 : 1)
+    for (int y = row.begin; y < row.end; ++y, ++k) {
+      float terms[kSets];
+      lens.y.moments(row, k, terms);
+      PO_EACH(p, kPacks) {
+        const Pack<float, Width> pixels = load_pack<Width>(from[p]);
+        from[p] += a.row_stride;
+        PO_EACH(l, Width) PO_EACH(m, kSets) sums[p * Width + l][m] += terms[m] * pixels.at[l];
+      }
+    }
+    PO_EACH(c, kCropDown) lens.y.convert(row, sums[c]);
+    PO_EACH(p, kPacks) PO_EACH(m, kSets) {
+      Pack<float, Width> values;
+      PO_EACH(l, Width) values.at[l] = sums[p * Width + l][m];
+      store_pack(to + m * a.lines * a.width + (lane + p * team) * Width, values);
+    }
   }
-  __syncthreads();
-}
+
+  // Adds the staged columns to the patch, or to `slopes`, which is [axis][location, scale]. A
+  // thread takes one of the patch's columns in a few lines.
+  PO_DEVICE void go_across(int left, bool is_first, float (&slopes)[3][2]) const {
+    const int patch_width = a.crop.patch[kX].value, each_stage = a.lines * a.width;
+    const i64 corner =
+        (i64{n} * a.crop.planes * a.crop.patch[kY].value + top) * patch_width + first;
+    const int groups = (lines + kCropAcross - 1) / kCropAcross;
+#pragma unroll 1
+    for (int item = threadIdx.x; item < groups * columns; item += blockDim.x) {
+      const int group = unsigned(item) / columns, i = item - group * columns;
+      const Bell row = rows[lines + i];
+      const int line = group * kCropAcross, begin = greater(row.begin, left);
+      const unsigned taps = greater(lesser(row.end, left + a.width) - begin, 0);
+      if (taps == 0 && (Slopes || !is_first)) continue;
+      const float* const from = stage + line * a.width + (begin - left);
+      float sums[kCropAcross][kSets] = {}, by_y[kCropAcross][2] = {}, k = begin - row.anchor;
+#pragma unroll 4
+      for (unsigned x = 0; x < taps; ++x, ++k) {
+        float terms[kSets];
+        lens.x.moments(row, k, terms);
+        PO_EACH(l, kCropAcross) {
+          const float* const value = from + l * a.width + x;
+          PO_EACH(m, kSets) sums[l][m] += terms[m] * *value;
+          PO_EACH(m, kSets - 1) by_y[l][m] += terms[0] * value[(m + 1) * each_stage];
+        }
+      }
+      PO_EACH(l, kCropAcross) {
+        if (line + l >= lines) break;
+        const i64 at = corner + ((line + l) * patch_width + i);
+        lens.x.convert(row, sums[l]);
+        if constexpr (Slopes) {
+          const float upstream = a.upstream[0][at];
+          PO_EACH(m, 2) {
+            if (lens.z.exists()) slopes[kZ][m] += a.upstream[m + 1][at] * sums[l][0];
+            slopes[kY][m] += upstream * (row.gain * by_y[l][m]);
+            slopes[kX][m] += upstream * sums[l][m + 1];
+          }
+        } else {
+          a.y[at] = (is_first ? lens.blank() : a.y[at]) + sums[l][0];
+        }
+      }
+    }
+  }
+
+  const CropPlanar<Slopes>& a;
+  const Lenses lens;
+  const int n, top, lines, first, columns;
+  Bell* const rows;
+  i64* const planes;   // Each line's offset in the image.
+  float* const stage;  // [set][line][column]
+};
 
 template <bool Slopes>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 2)
     crop_planar(const __grid_constant__ CropPlanar<Slopes> a) {
-  constexpr int kSets = Slopes ? kPlanarSets : 1, kTile = kThreads * kCropReads;
-  __shared__ Bell rows[2][kCropSide];
-  __shared__ float weights[2][kSets][kSlots<float> * kCropSide];
-  __shared__ __align__(16) float stage[kSets][kTile];  // [line][column]
+  __shared__ Bell rows[kCropLines + kCropRows];
+  __shared__ i64 planes[kCropLines];
+  __shared__ float warp_sums[3][2][kThreads / kWarp];
   const Planar& crop = a.crop;
-  const int width = 1 << crop.width_log2, team = width / kCropReads, lines = kTile / width;
-  const int own_line = threadIdx.x * kCropReads >> crop.width_log2, lane = threadIdx.x & (team - 1);
+  int n = blockIdx.x;
+  const int across = peel(n, a.parts_across), down = peel(n, a.parts_down);
+  const int top = down * a.lines, first = across * a.columns;
+  const int lines = lesser(a.lines, crop.planes * crop.patch[kY].value - top);
+  const int columns = lesser(a.columns, crop.patch[kX].value - first);
+  const Cropper<Slopes> block{a,     Lenses(crop, n), n,    top,    lines,
+                              first, columns,         rows, planes, dynamic_shared<float>()};
+  float slopes[3][2] = {};
 
-  for (int task = blockIdx.x; task < a.samples * a.parts.value; task += gridDim.x) {
-    int n = task;
-    const int part = peel(n, a.parts);
-    find_rows(crop, n, rows);
-    const Lens down(crop, n, 0, rows[0]), across(crop, n, 1, rows[1]);
-    const int top = part * lines, count = lesser(lines, crop.channels * down.count - top);
-    int channel = top + lesser(own_line, count - 1);
-    const int j = peel(channel, crop.patch[0]);
-    // The rows that the block's lines have: all of them, if it goes on into another channel.
-    int first = top - top / crop.patch[0] * down.count, last = first + count - 1;
-    if (last >= down.count) first = 0, last = down.count - 1;
-    const float* const plane = a.x + n / crop.glimpses * a.strides[0] + channel * a.strides[1];
-    float* const patch = a.y + (i64{n} * crop.channels * down.count + top) * across.count;
-    const int right = rows[1][across.count - 1].end, bottom = rows[0][last].end;
-    // The thread's elements of the patch, or with `Slopes` its sums as [kind][axis].
-    float results[4] = {};
-
-    for (int left = rows[1][0].begin & -kCropReads; left < right; left += width) {
-      // Down the image, for the thread's columns of one line.
-      const int column = a.packs ? kCropReads * lane : lane;
-      const bool active = own_line < count && left + column < right;
-      float sums[kSets][kCropReads] = {};
-      for (int upper = rows[0][first].begin; upper < bottom; upper += kCropSide) {
-        down.fill(weights[0], first, last, upper, upper + kCropSide);
-        __syncthreads();
-        const int begin = greater(rows[0][j].begin, upper), at = down.origin(j, upper);
-        const int end = active ? lesser(rows[0][j].end, upper + kCropSide) : begin;
-        const float* pixels = plane + begin * a.strides[2] + (left + column) * a.strides[3];
-        const auto add = [&](int y, const Pack<float, kCropReads>& values) {
-          PO_EACH(set, kSets) PO_EACH(l, kCropReads) {
-            sums[set][l] = fma(weights[0][set][at + y], values.at[l], sums[set][l]);
-          }
-          pixels += a.strides[2];
-        };
-        if (a.packs) {
-#pragma unroll 4
-          for (int y = begin; y < end; ++y) add(y, load_pack<kCropReads>(pixels));
-        } else {
-#pragma unroll 1
-          for (int y = begin; y < end; ++y) {
-            Pack<float, kCropReads> values{};
-            PO_EACH(l, kCropReads) {
-              if (left + column + l * team < right) values.at[l] = pixels[l * team * a.strides[3]];
-            }
-            add(y, values);
-          }
-        }
-        __syncthreads();
-      }
-      PO_EACH(set, kSets) PO_EACH(l, kCropReads) {
-        stage[set][own_line * width + column + (a.packs ? l : l * team)] = sums[set][l];
-      }
-      across.fill(weights[1], 0, across.count - 1, left, left + width);
+  // crop_depth reads no plane that is out of reach.
+  if (block.lens.may_reach(top / crop.patch[kY], (top + lines - 1) / crop.patch[kY])) {
+    block.find_rows();
+    __syncthreads();
+    const int begin = rows[lines].begin & -4, end = rows[lines + columns - 1].end;
+    for (int left = begin;; left += a.width) {
+      const int right = lesser(left + a.width, end);
+      block.go_down(left, right);
       __syncthreads();
-
-      // Across the stage, for the thread's elements of the patch.
-      PO_EACH(k, kCropReads) {
-        const int element = k * kThreads + threadIdx.x;
-        if (element >= count * across.count) break;
-        int line = element;
-        const int i = peel(line, crop.patch[1]), at = across.origin(i, left);
-        const int in_stage = line * width - left, end = lesser(rows[1][i].end, left + width);
-        const int begin = greater(rows[1][i].begin, left);
-        float slopes[4] = {};
-#pragma unroll 2
-        for (int x = begin; x < end; ++x) {
-          const float weight = weights[1][0][at + x], value = stage[0][in_stage + x];
-          if constexpr (!Slopes) results[k] += weight * value;
-          PO_EACH(kind, kSets - 1) {
-            slopes[2 * kind] += weight * stage[kind + 1][in_stage + x];
-            slopes[2 * kind + 1] += weights[1][kind + 1][at + x] * value;
-          }
-        }
-        if (Slopes && begin < end) PO_EACH(s, 4) results[s] += patch[element] * slopes[s];
-      }
+      block.go_across(left, left == begin, slopes);
+      if (right == end) break;
       __syncthreads();
     }
+  }
 
-    const float blank = down.usable && across.usable ? 0 : not_a_number<float>();
-    PO_EACH(k, 4) {
-      if constexpr (Slopes) {
-        const float sum = column_sum(results[k], 1, stage[0]);
-        float* const slopes = a.slopes[k / 2];
-        if (slopes && threadIdx.x == 0) slopes[(part * a.samples + n) * 2 + k % 2] = sum + blank;
-      } else if (const int element = k * kThreads + threadIdx.x; element < count * across.count) {
-        patch[element] = results[k] + blank;
+  if constexpr (Slopes) {
+    PO_EACH(axis, 3) PO_EACH(m, 2) {
+      if (axis + crop.rank < 3) continue;
+      const float sum = sum_of_warp(slopes[axis][m]);
+      if (threadIdx.x % kWarp == 0) warp_sums[axis][m][threadIdx.x / kWarp] = sum;
+    }
+    __syncthreads();
+    const int d = threadIdx.x / 2, m = threadIdx.x % 2, part = down * a.parts_across.value + across;
+    if (d >= crop.rank || !a.slopes[m]) return;
+    float sum = block.lens.blank();
+#pragma unroll 1
+    for (unsigned w = 0; w < blockDim.x / kWarp; ++w) sum += warp_sums[3 - crop.rank + d][m][w];
+    a.slopes[m][(i64{part} * crop.samples + n) * crop.rank + d] = sum;
+  }
+}
+
+// A warp for each sample and axis.
+__global__ void __launch_bounds__(kThreads)
+    crop_slope_sums(const __grid_constant__ CropSlopeSums a) {
+  for_each_index(i64{a.results} * kWarp, [&](i64 thread) {
+    const int result = thread / kWarp, lane = threadIdx.x % kWarp;
+    PO_EACH(m, 2) {
+      if (!a.to[m]) continue;
+      float sum = 0;
+      for (i64 part = lane; part < a.parts; part += kWarp) {
+        sum += a.from[m][part * a.results + result];
+      }
+      sum = sum_of_warp(sum);
+      if (lane == 0) a.to[m][result] = sum;
+    }
+  });
+}
+
+// Some neighbouring rows of one axis's weights.
+struct Table {
+  // The pixels that they hold.
+  PO_DEVICE int begin() const { return rows[0].begin; }
+  PO_DEVICE int end() const { return rows[count - 1].end; }
+
+  Bell* rows;
+  int first, count;
+};
+
+// A rectangle of an image's gradient.
+struct Tile {
+  int top, lines, left, columns;
+};
+
+// One block's share of an image's gradient. It blanks its tile, and then goes over what each
+// glimpse reaches of it. The cache absorbs the second write.
+struct Paster {
+  PO_DEVICE float* at(int line, int x) const {
+    return a.dx + i64{first_line + line} * a.crop.size[kX].value + x;
+  }
+
+  template <int Width>
+  PO_DEVICE void fill(const Tile& tile, float value) const {
+    Pack<float, Width> values;
+    PO_EACH(l, Width) values.at[l] = value;
+    float* const corner = at(tile.top, tile.left);
+#pragma unroll 2
+    for (int item = threadIdx.x; item < tile.lines * a.stores.value; item += kPasteThreads) {
+      int line = item;
+      const int x = peel(line, a.stores) * Width;
+      if (x < tile.columns) store_pack(corner + (line * a.crop.size[kX].value + x), values);
+    }
+  }
+
+  PO_DEVICE void find_rows(int n, const Table& down, const Table& across) const {
+    if (threadIdx.x == 0) down.rows[down.count] = across.rows[across.count] = last_bell();
+#pragma unroll 1
+    for (int t = threadIdx.x; t < down.count + across.count; t += kPasteThreads) {
+      const bool is_y = t < down.count;
+      const int j = is_y ? t : t - down.count;
+      (is_y ? down.rows : across.rows)[j] =
+          Lens(a.crop, n, is_y ? kY : kX).bell<false>(j + (is_y ? down.first : across.first));
+    }
+  }
+
+  // A thread takes four of the patch's columns in one line.
+  PO_DEVICE void go_down(int n, const Lens& lens, const Tile& tile, const Table& down,
+                         const Table& across) const {
+    const Planar& crop = a.crop;
+    const int team = (across.count + 3) / 4, patch_width = crop.patch[kX].value;
+#pragma unroll 1
+    for (int item = threadIdx.x; item < tile.lines * team; item += kPasteThreads) {
+      const int line = unsigned(item) / team, i = 4 * (item - line * team);
+      int plane = tile.top + line;
+      const int y = peel(plane, crop.size[kY]);
+      const i64 row = (n * crop.planes + plane) * crop.patch[kY].value + down.first;
+      const float* const patch = a.dy + row * patch_width + (across.first + i);
+      float sums[4] = {};
+      const auto add_holders = [&](const auto& load) {
+        lens.for_each_holder(down.rows, down.first, down.count, y,
+                             [&](int j, const Bell& bell, float k) {
+                               const Pack<float, 4> values = load(patch + j * patch_width);
+                               const float weight = lens.weight(bell, k);
+                               PO_EACH(l, 4) sums[l] += weight * values.at[l];
+                             });
+      };
+      if (a.packs) {
+        add_holders([](const float* from) { return load_pack<4>(from); });
+      } else {
+        add_holders([&](const float* from) {
+          Pack<float, 4> values{};
+          PO_EACH(l, 4) if (i + l < across.count) values.at[l] = from[l];
+          return values;
+        });
+      }
+      PO_EACH(l, 4) stage[(i + l) * a.pitch + line] = sums[l];
+    }
+  }
+
+  // A thread takes one of the image's columns in a few lines.
+  PO_DEVICE void go_across(const Lens& lens, const Tile& tile, const Table& across,
+                           bool adds) const {
+    const int groups = (tile.lines + kPasteLines - 1) / kPasteLines;
+#pragma unroll 1
+    for (int item = threadIdx.x; item < groups * tile.columns; item += kPasteThreads) {
+      const int group = unsigned(item) / tile.columns, x = tile.left + item - group * tile.columns;
+      const int line = group * kPasteLines, count = tile.lines - line;
+      const i64 step = a.crop.size[kX].value;
+      float* const to = at(tile.top + line, x);
+      float sums[kPasteLines] = {};
+      if (adds) PO_EACH(l, kPasteLines) sums[l] = l < count ? to[l * step] : 0;
+      lens.for_each_holder(across.rows, across.first, across.count, x,
+                           [&](int i, const Bell& bell, float k) {
+                             const float weight = lens.weight(bell, k);
+                             const float* const from = stage + line + i * a.pitch;
+                             PO_EACH(pack, kPasteLines / 4) {
+                               const Pack<float, 4> values = load_pack<4>(from + 4 * pack);
+                               PO_EACH(l, 4) sums[4 * pack + l] += weight * values.at[l];
+                             }
+                           });
+      PO_EACH(l, kPasteLines) if (l < count) to[l * step] = sums[l];
+    }
+  }
+
+  const PastePlanar& a;
+  float* const stage;    // [patch's column][line]
+  const int first_line;  // The image's.
+};
+
+__global__ void __launch_bounds__(kPasteThreads, 6)
+    paste_planar(const __grid_constant__ PastePlanar a) {
+  __shared__ Bell rows[2][kCropRows + 1];
+  const Planar& crop = a.crop;
+  const int height = crop.size[kY].value, glimpses = crop.glimpses.value;
+  int image = blockIdx.x;
+  const int left = peel(image, a.tiles_across) * a.width, top = peel(image, a.tiles_down) * a.lines;
+  const Tile tile{top, lesser(a.lines, crop.planes * height - top), left,
+                  lesser(a.width, crop.size[kX].value - left)};
+  const Paster block{a, dynamic_shared<float>(), image * crop.planes * height};
+
+  bool usable = true;
+#pragma unroll 1
+  for (int i = image * glimpses * crop.rank; i < (image + 1) * glimpses * crop.rank; ++i) {
+    usable &= is_usable(crop.location[i], crop.scale[i]);
+  }
+  const float blank = usable ? 0 : not_a_number<float>();
+  crop.size[kX].value % 4 ? block.fill<1>(tile, blank) : block.fill<4>(tile, blank);
+  if (!usable) return;
+
+  // The image's rows that the tile has: all of them, if it goes on into another plane.
+  int first_plane = top, last_plane = top + tile.lines - 1;
+  int upper = peel(first_plane, crop.size[kY]), lower = peel(last_plane, crop.size[kY]);
+  if (first_plane != last_plane) upper = 0, lower = height - 1;
+  // Glimpses may overlap, and are added in their order.
+  bool adds = false;
+  for (int n = image * glimpses; n < (image + 1) * glimpses; ++n) {
+    const Lenses lens(crop, n);
+    const int j_begin = lens.y.rows_from(upper), j_end = lens.y.rows_until(lower);
+    if (j_begin >= j_end || !lens.may_reach(first_plane, last_plane)) continue;
+    const int i_begin = lens.x.rows_from(left), i_end = lens.x.rows_until(left + tile.columns - 1);
+    for (int j = j_begin; j < j_end && i_begin < i_end; j += kCropRows) {
+      for (int i = i_begin & -4; i < i_end; i += kCropRows) {
+        const Table down{rows[0], j, lesser(j_end - j, kCropRows)};
+        const Table across{rows[1], i, lesser(i_end - i, kCropRows)};
+        block.find_rows(n, down, across);
+        __syncthreads();
+        Tile reached = tile;
+        // From a multiple of 8, so that a warp writes whole sectors.
+        reached.left = greater(left, across.begin() & -8);
+        reached.columns = greater(lesser(left + tile.columns, across.end()) - reached.left, 0);
+        if (first_plane == last_plane) {
+          const int begin = greater(upper, down.begin());
+          reached.top += begin - upper;
+          reached.lines = greater(lesser(lower + 1, down.end()) - begin, 0);
+        }
+        block.go_down(n, lens.y, reached, down, across);
+        __syncthreads();
+        block.go_across(lens.x, reached, across, adds);
+        __syncthreads();
+        adds = true;
       }
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 4) paste_planar(const __grid_constant__ PastePlanar a) {
-  // The stage is [patch's column][line]. Its padding spreads neighbouring columns over the banks.
-  constexpr int kTile = kThreads * kCropWrites, kPadding = 4;
-  __shared__ Bell rows[2][kCropSide];
-  __shared__ __align__(16) float stage[kTile + kPadding * kCropSide];
+// A thread takes a few elements of one plane of the result.
+__global__ void __launch_bounds__(kThreads) crop_depth(const __grid_constant__ CropDepth a) {
+  __shared__ Bell rows[kCropRows + 1];
   const Planar& crop = a.crop;
-  const int height = crop.size[0].value, image_width = crop.size[1].value;
-  const int width = 1 << crop.width_log2, lines = kTile >> crop.width_log2,
-            pitch = lines + kPadding;
-  const int own_lines = (threadIdx.x >> crop.width_log2) * kCropWrites;
+  int n = blockIdx.x, channel = peel(n, a.parts) * kThreads + threadIdx.x;
+  const Lenses lens(crop, n);
+  const int depth = crop.size[kZ].value, count = crop.patch[kZ].value, t = threadIdx.x;
+  if (t <= count) rows[t] = t < count ? lens.z.bell<true>(t) : last_bell();
+  __syncthreads();
 
-  for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
-    int image = tile;
-    const int left = peel(image, a.tiles_across) * width, top = peel(image, a.tiles_down) * lines;
-    const int count = lesser(lines, crop.channels * height - top);
-    const int x = left + (threadIdx.x & (width - 1)), upper = top - top / crop.size[0] * height;
-    float sums[kCropWrites] = {};
-
-    // Glimpses may overlap, and are added in their order.
-    for (int n = image * crop.glimpses.value; n < (image + 1) * crop.glimpses.value; ++n) {
-      find_rows(crop, n, rows);
-      const Lens down(crop, n, 0, rows[0]), across(crop, n, 1, rows[1]);
-      if (!down.usable || !across.usable) PO_EACH(l, kCropWrites) sums[l] = not_a_number<float>();
-      const auto misses = [](const Lens& lens, int begin, int end) {
-        return end <= lens.rows[0].begin || lens.rows[lens.count - 1].end <= begin;
-      };
-      if (misses(across, left, left + width)) continue;
-      if (upper + count <= height && misses(down, upper, upper + count)) continue;
-
-      // Down the patch: a thread takes one line, and a few of the patch's columns at a time.
-      constexpr int kColumns = 4;
-      const int line = threadIdx.x & (lines - 1), teams = width / kCropWrites;
-      int channel = top + lesser(line, count - 1);
-      const int y = peel(channel, crop.size[0]), first = down.first_holder(y);
-      const float* const patch =
-          a.dy + (i64{n} * crop.channels + channel) * down.count * across.count;
-      for (int i = across.first_holder(left) + threadIdx.x * width / kTile * kColumns;
-           i < across.count && rows[1][i].begin < left + width; i += teams * kColumns) {
-        float spread[kColumns] = {};
-        down.for_each_holder(first, y, [&](int j, float weight) {
-          const float* const values = patch + (j * across.count + i);
-          PO_EACH(l, kColumns) spread[l] += i + l < across.count ? weight * values[l] : 0;
-        });
-        PO_EACH(l, kColumns) {
-          if (i + l < across.count) stage[(i + l) * pitch + line] = spread[l];
-        }
-      }
-      __syncthreads();
-
-      across.for_each_holder(across.first_holder(x), x, [&](int i, float weight) {
-        PO_EACH(pack, kCropWrites / 4) {
-          const Pack<float, 4> values = load_pack<4>(stage + i * pitch + own_lines + 4 * pack);
-          PO_EACH(l, 4) sums[4 * pack + l] += weight * values.at[l];
-        }
-      });
+  const int lane = peel(channel, a.team), area = crop.patch[kY].value * crop.patch[kX].value;
+  const int own = peel(channel, a.spreads ? crop.size[kZ] : crop.patch[kZ]);
+  const int channels = crop.planes / crop.size[kZ];
+  if (channel >= channels) return;
+  const i64 stack = n * channels + channel;
+  const float* from[kDepthEach];
+  PO_EACH(l, kDepthEach) {
+    from[l] = a.from + stack * (a.spreads ? count : depth) * area +
+              lesser(lane + l * a.team.value, area - 1);
+  }
+  float sums[3][kDepthEach] = {};
+  if (a.spreads) {
+    lens.z.for_each_holder(rows, 0, count, own, [&](int j, const Bell& row, float k) {
+      float weights[3];
+      lens.z.moments(row, k, weights);
+      lens.z.convert(row, weights);
+      PO_EACH(l, kDepthEach) PO_EACH(m, 3) sums[m][l] += weights[m] * from[l][i64{j} * area];
+    });
+  } else {
+    const Bell row = rows[own];
+    PO_EACH(l, kDepthEach) sums[0][l] = lens.blank();
+#pragma unroll 2
+    for (int z = row.begin; z < row.end; ++z) {
+      const float weight = lens.z.weight(row, z - row.anchor);
+      PO_EACH(l, kDepthEach) sums[0][l] += weight * from[l][i64{z} * area];
     }
-
-    if (x >= image_width) continue;
-    float* to = a.dx + (i64{image} * crop.channels * height + top + own_lines) * image_width + x;
-    PO_EACH(l, kCropWrites) {
-      if (own_lines + l < count) *to = sums[l];
-      to += image_width;
+  }
+  PO_EACH(m, 3) {
+    if (!a.to[m]) break;
+    float* const to = a.to[m] + (stack * (a.spreads ? depth : count) + own) * area;
+    PO_EACH(l, kDepthEach) {
+      if (const int at = lane + l * a.team.value; at < area) to[at] = sums[m][l];
     }
   }
 }
