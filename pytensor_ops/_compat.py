@@ -109,6 +109,11 @@ def drop_generated_methods(cls: type) -> None:
             delattr(cls, name)
 
 
+def set_default_update(variable: Any, update: Any) -> None:
+    """Without the warning that PyTensor has deprecated it, on which Theano's streams depend."""
+    variable._default_update = update
+
+
 def mode_of(fgraph: FunctionGraph) -> modes.Mode:
     """The mode that a graph is being rewritten for. 3.0 does not always say."""
     return modes.get_mode(getattr(fgraph, "_compile_mode", None))

@@ -18,7 +18,7 @@ Hint = Sequence[Any] | None
 _IMAGES, _FILTERS = "(batch, channels, *spatial)", "(out, in / num_groups, *kernel)"
 
 
-def _props(
+def conv_props(
     args: Arguments,
     rank: int,
     border_mode: Padding,
@@ -134,7 +134,7 @@ def conv2d(
         _tensor(args, "filters", filters, 6 if unshared else 4, filter_shape),
     )
     stride = "subsample", subsample
-    props = _props(
+    props = conv_props(
         args, 2, border_mode, stride, filter_flip, filter_dilation, num_groups, algorithm
     )
     if not unshared:
@@ -191,7 +191,7 @@ def conv3d(
     args, stride = Arguments("conv3d"), ("subsample", subsample)
     x = _tensor(args, "input", input, 5, input_shape)
     w = _tensor(args, "filters", filters, 5, filter_shape)
-    props = _props(
+    props = conv_props(
         args, 3, border_mode, stride, filter_flip, filter_dilation, num_groups, algorithm
     )
     return Conv(**props)(*promote(x, w))
@@ -258,7 +258,9 @@ def conv2d_transpose(
         _tensor(args, "input", input, 4), _tensor(args, "filters", filters, 4, filter_shape)
     )
     op = ConvGradInput(
-        **_props(args, 2, border_mode, stride, filter_flip, filter_dilation, num_groups, algorithm)
+        **conv_props(
+            args, 2, border_mode, stride, filter_flip, filter_dilation, num_groups, algorithm
+        )
     )
     if isinstance(output_shape, Variable):
         vector = args.index_tensor("output_shape", output_shape, [1], "four sizes")
@@ -323,7 +325,7 @@ def separable_conv2d(
     )
     groups = args.integer("num_channels", num_channels, least=1)
     first = Conv(
-        **_props(args, 2, border_mode, stride, filter_flip, filter_dilation, groups, algorithm)
+        **conv_props(args, 2, border_mode, stride, filter_flip, filter_dilation, groups, algorithm)
     )
-    second = Conv(**_props(args, 2, "valid", ("subsample", 1), filter_flip, 1, 1, algorithm))
+    second = Conv(**conv_props(args, 2, "valid", ("subsample", 1), filter_flip, 1, 1, algorithm))
     return second(first(x, depthwise), pointwise)

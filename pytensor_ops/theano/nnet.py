@@ -8,17 +8,35 @@ from pytensor_ops.ops._arguments import ANY_RANK, Arguments, promote
 from pytensor_ops.ops.lrn import lrn
 from pytensor_ops.ops.softmax import CrossEntropy, LogSoftmax, Softmax
 from pytensor_ops.theano._conv import conv2d, conv2d_transpose, conv3d, separable_conv2d
+from pytensor_ops.theano._elementwise import (
+    binary_crossentropy,
+    elu,
+    hard_sigmoid,
+    selu,
+    sigmoid,
+    sigmoid_binary_crossentropy,
+    softplus,
+    softsign,
+)
 
 __all__ = [
+    "binary_crossentropy",
     "categorical_crossentropy",
     "conv2d",
     "conv2d_transpose",
     "conv3d",
     "cross_channel_normalization",
+    "elu",
+    "hard_sigmoid",
     "logsoftmax",
     "relu",
+    "selu",
     "separable_conv2d",
+    "sigmoid",
+    "sigmoid_binary_crossentropy",
     "softmax",
+    "softplus",
+    "softsign",
 ]
 
 
