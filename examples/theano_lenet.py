@@ -1,23 +1,25 @@
 """LeNet on scikit-learn's 8x8 digits, written as it would have been for Theano.
 
-Only the imports are new. They were:
+Only the two lines that name pytensor_ops are new. To run it with nothing to compile:
 
-    import theano
-    import theano.tensor as T
-    from theano.tensor import nnet
-    from theano.tensor.signal import pool
+    THEANO_FLAGS=mode=NATIVE python examples/theano_lenet.py
 
 The digits are E. Alpaydin and C. Kaynak's, from the UCI repository.
 """
 
+# ruff: noqa: E402
+import pytensor_ops.theano
+
+pytensor_ops.theano.install()
+
 import sys
 
 import numpy
-import pytensor as theano
-import pytensor.tensor as T
+import theano
+import theano.tensor as T
 from sklearn.datasets import load_digits
-
-from pytensor_ops.theano import nnet, pool
+from theano.tensor import nnet
+from theano.tensor.signal import pool
 
 floatX = theano.config.floatX
 rng = numpy.random.RandomState(1234)
