@@ -36,11 +36,18 @@ class Importer(MetaPathFinder, Loader):
         if module.__name__ == "theano":
             # No sooner, because a script may set THEANO_FLAGS just before this import.
             configuration.read_settings()
-        for source in MODULES[module.__name__]:
+        name = module.__name__
+        names: dict[str, Any] = {}
+        for source in MODULES[name]:
             if isinstance(source, str):
                 source = _public_names(source)
-            vars(module).update(source() if callable(source) else source)
-        vars(module)["__getattr__"] = partial(_submodule, module.__name__)
+            names |= source() if callable(source) else source
+        children = {path.rpartition(".")[2] for path in MODULES if path.rpartition(".")[0] == name}
+        # Importing the module `tensor.var` later would replace the function of that name.
+        for child in children & set(names):
+            _submodule(name, child)
+        public = sorted(n for n in children | set(names) if not n.startswith("_"))
+        vars(module).update(names, __all__=public, __getattr__=partial(_submodule, name))
 
 
 def install() -> None:

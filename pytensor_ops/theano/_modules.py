@@ -4,6 +4,7 @@ A source is a module's name, which stands for its public names, or a dict, or a 
 a dict when the module is first imported. A later source overrides an earlier one.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,8 @@ MODULES: dict[str, list[Source]] = {
         {"Lop": pytensor.Lop, "Rop": pytensor.Rop, "pp": printing.pp, "pprint": printing.pprint},
         {"__version__": "1.0.5", "_asarray": np.asarray},
     ],
+    "theano.compat": [_named(OrderedDict)],
+    "theano.compat.python2x": [_named(OrderedDict)],
     "theano.compile": [
         "pytensor.compile",
         "pytensor.compile.mode",

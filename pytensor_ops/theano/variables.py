@@ -3,7 +3,6 @@
 Old code asks `if not x:` to learn whether a variable was given, which PyTensor's own refuse.
 """
 
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -51,6 +50,6 @@ def new_input(kind: pt.TensorType, name: str | None = None) -> Input:
 
 def making_inputs(kind: pt.TensorType) -> pt.TensorType:
     """An equal type, a call of which gives an `Input`."""
-    twin = copy(kind)
+    twin = kind.clone()
     vars(twin)["make_variable"] = partial(new_input, kind)
     return twin

@@ -41,7 +41,15 @@ def test_submodules_are_attributes_and_missing_names_fail_as_probes_expect(thean
         from theano.tensor import topk  # noqa: F401
     names = {}
     exec("from theano.tensor import *", names)
-    assert names["stack"] is theano.tensor.stack and names["tanh"] is pt.tanh
+    assert names["stack"] is theano.tensor.stack and names["nnet"].relu is po.theano.relu
+
+
+def test_a_function_and_a_module_may_share_a_name(T):
+    from theano.ifelse import ifelse
+    from theano.tensor.var import TensorVariable
+
+    assert TensorVariable is pt.TensorVariable and T.var is pt.var
+    assert ifelse(T.constant(0), 1.0, 2.0).eval() == 2
 
 
 def test_a_real_theano_is_refused_but_a_mere_folder_is_not(load, tmp_path, monkeypatch):
