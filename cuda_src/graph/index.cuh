@@ -15,36 +15,35 @@ PO_DEVICE T& shifted(T& element, i64 bytes) {
   return *reinterpret_cast<T*>(reinterpret_cast<char*>(&element) + bytes);
 }
 
-// One pass of a stable merge sort: joins each `ways` sorted runs of `width` positions. Place i
-// finds where it goes by a binary search of each other run. A null `from` is the identity.
-PO_DEVICE void merge_runs(const i64* keys, const i64* from, i64* to, i64 count, i64 width, i64 ways,
-                          i64 i) {
-  const auto position = [&](i64 place) { return from ? from[place] : place; };
-  const i64 key = keys[position(i)], own = i / width * width;
-  const i64 first = i / (width * ways) * (width * ways);
-  i64 place = first + i - own;
-  for (i64 run = first; run < lesser(count, first + width * ways); run += width) {
-    i64 low = run, high = run == own ? run : lesser(count, run + width);
-    while (low < high) {
-      const i64 middle = (low + high) / 2, other = keys[position(middle)];
-      if (other < key || (other == key && run < own)) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    place += low - run;
+// Neighbouring elements that share a key, and are moved and added as one.
+template <class T>
+struct __align__(16) Several {
+  PO_DEVICE Several operator+(const Several& other) const {
+    const Pack<T, kPack<T>> terms = load_pack<kPack<T>>(other.at);
+    Several sum;
+#pragma unroll
+    for (int j = 0; j < kPack<T>; ++j) sum.at[j] = at[j] + terms.at[j];
+    return sum;
   }
-  to[place] = position(i);
+
+  T at[kPack<T>];
+};
+
+template <class T>
+PO_DEVICE Several<T>& several(T& first) {
+  PO_REQUIRE_ALIGNED(&first, 16);
+  return reinterpret_cast<Several<T>&>(first);
 }
 
 inline constexpr int kLevelBits = 4, kFanIn = 1 << kLevelBits;
 
+// As sort.cuh leaves them.
 struct Sorted {
-  const i64 *keys, *order;
+  const i64* keys;
   i64 count;
 
-  PO_DEVICE i64 key(i64 place) const { return keys[order[place]]; }
+  PO_DEVICE i64 key(i64 place) const { return keys[place]; }
+  PO_DEVICE i64 position(i64 place) const { return keys[count + place]; }
 
   // The first place after `begin` with another key. Most keys are rare, so the search starts near.
   PO_DEVICE i64 end_of_key(i64 begin) const {
@@ -58,12 +57,14 @@ struct Sorted {
   }
 };
 
-// One sum of the tree, for the run that starts at `at` in the order. For level 1, `below` is the
+// One sum of the tree, for the run that starts at `place`. For level 1, `below` is the
 // first of all the values, and otherwise the first of the sums that make up this one.
 template <class T, class Y>
-PO_DEVICE void sum_run(T& sum, Y& below, i64 stride, const i64* keys, const i64* at, i64 level) {
-  if (keys[at[0]] != keys[at[(i64(1) << kLevelBits * level) - 1]]) return;
-  const auto term = [&](int j) { return shifted(below, (level == 1 ? at[j] : j) * stride); };
+PO_DEVICE void sum_run(T& sum, Y& below, i64 stride, i64 level, const Sorted& sorted, i64 place) {
+  if (sorted.key(place) != sorted.key(place + (i64(1) << kLevelBits * level) - 1)) return;
+  const auto term = [&](int j) {
+    return shifted(below, (level == 1 ? sorted.position(place + j) : j) * stride);
+  };
   T total = T(term(0));
 #pragma unroll
   for (int j = 1; j < kFanIn; ++j) total = T(total + term(j));
@@ -75,10 +76,15 @@ PO_DEVICE void sum_run(T& sum, Y& below, i64 stride, const i64* keys, const i64*
 template <class T, class Y>
 PO_DEVICE void scatter_sum(T& base, Y& first_value, i64 value_stride, T& first_sum, i64 sum_stride,
                            i64 levels, const Sorted& sorted, i64 place) {
+  constexpr int kInFlight = sizeof(T) < 16 ? 4 : 2;  // More packs would spill.
   const i64 key = sorted.key(place);
   if (place > 0 && sorted.key(place - 1) == key) return;
-  const i64 end = sorted.end_of_key(place);
   T total = shifted(base, key);
+  if (place + 1 == sorted.count || sorted.key(place + 1) != key) {  // As most are, it is alone.
+    shifted(base, key) = T(total + shifted(first_value, sorted.position(place) * value_stride));
+    return;
+  }
+  const i64 end = sorted.end_of_key(place);
   while (place < end) {
     // The highest level that has a run from here, and as many runs as no higher level covers.
     int bits = 0;
@@ -90,12 +96,12 @@ PO_DEVICE void scatter_sum(T& base, Y& first_value, i64 value_stride, T& first_s
     }
     const i64 first = place >> bits, stop = lesser((first | (kFanIn - 1)) + 1, end >> bits);
     if (bits == 0) {
-#pragma unroll 4
+#pragma unroll kInFlight
       for (i64 j = first; j < stop; ++j) {
-        total = T(total + shifted(first_value, sorted.order[j] * value_stride));
+        total = T(total + shifted(first_value, sorted.position(j) * value_stride));
       }
     } else {
-#pragma unroll 4
+#pragma unroll kInFlight
       for (i64 j = first; j < stop; ++j) {
         total = T(total + shifted(first_sum, (level_start + j) * sum_stride));
       }
@@ -111,7 +117,7 @@ PO_DEVICE void scatter_last(T& base, Y& first_value, i64 value_stride, const Sor
                             i64 place) {
   const i64 key = sorted.key(place);
   if (place + 1 < sorted.count && sorted.key(place + 1) == key) return;
-  const Y value = shifted(first_value, sorted.order[place] * value_stride);
+  const Y value = shifted(first_value, sorted.position(place) * value_stride);
   T& target = shifted(base, key);
   target = kAdds ? T(target + value) : T(value);
 }

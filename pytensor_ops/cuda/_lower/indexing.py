@@ -1,25 +1,40 @@
 """The kernels for indexing by integer arrays. program/_steps.py says what each does."""
 
+import struct
+from math import gcd
 from typing import Any
 
 import numpy as np
 
 from pytensor_ops.cuda._arrays import DeviceArray, empty
-from pytensor_ops.cuda._generated import mapping
+from pytensor_ops.cuda._generated import GeneratedKernel, mapping
 from pytensor_ops.cuda._status import Status
+from pytensor_ops.cuda._walks import LARGE
 from pytensor_ops.program._arrays import Shape, out_of_bounds, parts, reshape, subarray, view
 from pytensor_ops.program._lower.indexing import by_key
 
 _INT = np.dtype("int64")
-# The runs that a pass of the sort merges. The first pass's are single elements, and need no search.
-_FIRST_WAYS, _WAYS = 256, 16
+# As in graph/sort.cuh.
+_RUN, _WAYS = 2048, 8
+_SORT_RUNS = GeneratedKernel(["sort"], "", "sort_runs", "SortArguments", "long")
 # As in graph/index.cuh. Up to _FEW_KEYS, a tree of sums would save less than its launch costs.
 _FAN_IN, _FEW_KEYS = 16, 32
-_SORTED = "Sorted{(const i64*)v0, (const i64*)v1, v2}, &a2 - (const i64*)v1"
+_PACK_BYTES, _WARP = 16, 32
+# For a kernel whose first values are the sorted keys and their count, and whose a2 is its own key.
+_SORTED = "Sorted{(const i64*)v0, v1}, &a2 - (const i64*)v0"
 
 
-def find_keys(x: DeviceArray, indices: dict[int, Any], shape: Shape, status: Status) -> DeviceArray:
-    keys = empty(shape, _INT)
+class Keys(DeviceArray):
+    """Offsets in bytes, all of them multiples of `step`."""
+
+    __slots__ = ("step",)
+    step: int
+
+
+def find_keys(x: DeviceArray, indices: dict[int, Any], shape: Shape, status: Status) -> Keys:
+    room = empty(shape, _INT)
+    keys = Keys(room.gpu, room.memory, room.pointer, _INT, room.shape, room.strides)
+    keys.step = gcd(*(x.strides[axis] for axis in indices))
 
     def explain() -> None:
         for axis, index in indices.items():
@@ -43,26 +58,60 @@ def find_keys(x: DeviceArray, indices: dict[int, Any], shape: Shape, status: Sta
     return keys
 
 
-def gather(result: DeviceArray, rest: DeviceArray, keys: DeviceArray) -> None:
-    dtypes = (result.dtype.name, result.dtype.name, "int64")
-    kernel = mapping("GatherByKey", dtypes, (), "a0 = shifted(a1, a2);", ("index",))
-    kernel(result.shape, [result, rest, by_key(keys, rest)])
+def _moves_in_packs(keys: Keys, rest: DeviceArray, other: DeviceArray) -> bool:
+    """Whether a thread can take 16 bytes of the last axis. That changes the order of no sum."""
+    size = rest.dtype.itemsize
+    return (
+        other.size >= LARGE
+        and other.dtype == rest.dtype
+        and size >= 4
+        and rest.strides[-1:] == other.strides[-1:] == (size,)
+        and all(
+            gcd(keys.step, x.pointer, x.shape[-1] * size, *x.strides[:-1]) % _PACK_BYTES == 0
+            for x in (rest, other)
+        )
+    )
 
 
-def _sorted_positions(keys: DeviceArray) -> DeviceArray:
-    code = "merge_runs((const i64*)v0, (const i64*)v1, &a0 - i, v2, v3, v4, i);"
-    kernel = mapping("MergeRuns", ("int64",), ("int64",) * 5, code, ("index",))
-    order, width = None, 1
-    while order is None or width < keys.size:
-        merged, ways = empty((keys.size,), _INT), _WAYS if order else _FIRST_WAYS
-        values = [keys.pointer, order.pointer if order else 0, keys.size, width, ways]
-        kernel(merged.shape, [merged], values)
-        order, width = merged, width * ways
-    return order
+def _launch(
+    name: str, code: str, shape: Shape, arrays: list[Any], values: list[int], packs: bool
+) -> None:
+    """In `code`, {0}, {1}... are the arrays' elements or packs. The third array has the keys."""
+    names = [f"several(a{k})" if packs else f"a{k}" for k in range(len(arrays))]
+    if packs:
+        width = _PACK_BYTES // arrays[0].dtype.itemsize
+        firsts = *[slice(None)] * (len(shape) - 1), slice(None, None, width)
+        arrays = [subarray(x, *firsts[len(shape) - x.ndim :]) for x in arrays]
+        shape = *shape[:-1], shape[-1] // width
+    dtypes = tuple(x.dtype.name for x in arrays)
+    code = code.format(*names, sorted=_SORTED)
+    mapping(name, dtypes, ("int64",) * len(values), code, ("index",))(shape, arrays, values)
+
+
+def gather(result: DeviceArray, rest: DeviceArray, keys: Keys) -> None:
+    arrays, packs = [result, rest, by_key(keys, rest)], _moves_in_packs(keys, rest, result)
+    _launch("GatherByKey", "{0} = shifted({1}, a2);", result.shape, arrays, [], packs)
+
+
+def _sorted(keys: Keys) -> DeviceArray:
+    """The keys in order. Their positions follow them in memory."""
+    count, width = keys.size, _RUN
+    runs = empty((2, count), _INT)
+    threads = max(_WARP, (1 << (min(count, _RUN) - 1).bit_length()) // 2)
+    argument = struct.pack("2Qq", keys.pointer, runs.pointer, count)
+    _SORT_RUNS.launch_as((-(-count // _RUN), 1, 1), (threads, 1, 1), argument)
+    while width < count:
+        index = "unsigned" if count * _WAYS < 2**31 else "i64"
+        code = f"merge_runs<{index}>((const i64*)v0, &a0 - i, v1, v2, i);"
+        kernel = mapping("MergeRuns", ("int64",), ("int64",) * 3, code, ("sort",))
+        merged = empty((2, count), _INT)
+        kernel((count,), [subarray(merged, 0)], [runs.pointer, count, width])
+        runs, width = merged, width * _WAYS
+    return subarray(runs, 0)
 
 
 def _tree_of_sums(
-    rest: DeviceArray, keys: DeviceArray, order: DeviceArray, y: DeviceArray
+    rest: DeviceArray, keys: DeviceArray, y: DeviceArray, packs: bool
 ) -> tuple[DeviceArray, int]:
     """The levels that graph/index.cuh describes, one after another, and how many there are."""
     # Where each addition would truncate, as from floats to integers, their order matters.
@@ -72,13 +121,12 @@ def _tree_of_sums(
     while counts[-1] >= _FAN_IN:
         counts.append(counts[-1] // _FAN_IN)
     tree = empty((sum(counts), *rest.shape), rest.dtype)
-    code = "sum_run(a0, a1, v0, (const i64*)v1, &a2, v2);"
+    code = "sum_run({0}, {1}, v2, v3, {sorted});"
     below, stride = subarray(y, 0), y.strides[0]
     for level, sums in enumerate(parts(tree, 0, counts), 1):
-        dtypes = (rest.dtype.name, below.dtype.name, "int64")
-        kernel = mapping("SumRuns", dtypes, ("int64",) * 3, code, ("index",))
-        starts = by_key(_first_of_each_run(order, _FAN_IN**level), rest)
-        kernel(sums.shape, [sums, below, starts], [stride, keys.pointer, level])
+        starts = by_key(_first_of_each_run(keys, _FAN_IN**level), rest)
+        values = [keys.pointer, keys.size, stride, level]
+        _launch("SumRuns", code, sums.shape, [sums, below, starts], values, packs)
         below, stride = _first_of_each_run(sums, _FAN_IN), sums.strides[0]
     return tree, len(counts)
 
@@ -87,16 +135,14 @@ def _first_of_each_run(x: DeviceArray, length: int) -> DeviceArray:
     return subarray(x, slice(0, x.shape[0] // length * length, length))
 
 
-def scatter(rest: DeviceArray, keys: DeviceArray, y: DeviceArray, how: str) -> None:
-    y, order = reshape(y, (keys.size, *rest.shape)), _sorted_positions(keys)
-    arrays = [rest, subarray(y, 0), by_key(order, rest)]
-    values = [keys.pointer, order.pointer, keys.size, y.strides[0]]
+def scatter(rest: DeviceArray, keys: Keys, y: DeviceArray, how: str) -> None:
+    y, ordered = reshape(y, (keys.size, *rest.shape)), _sorted(keys)
+    arrays, packs = [rest, subarray(y, 0), by_key(ordered, rest)], _moves_in_packs(keys, rest, y)
+    values = [ordered.pointer, keys.size, y.strides[0]]
     if how == "add":
-        tree, levels = _tree_of_sums(rest, keys, order, y)
+        tree, levels = _tree_of_sums(rest, ordered, y, packs)
         arrays, values = [*arrays, subarray(tree, 0)], [*values, tree.strides[0], levels]
-        code = f"scatter_sum(a0, a1, v3, a3, v4, v5, {_SORTED});"
+        code = "scatter_sum({0}, {1}, v2, {3}, v3, v4, {sorted});"
     else:
-        code = f"scatter_last<{int(how == 'add once')}>(a0, a1, v3, {_SORTED});"
-    dtypes = tuple(array.dtype.name for array in arrays)
-    kernel = mapping("ScatterByKey", dtypes, ("int64",) * len(values), code, ("index",))
-    kernel(y.shape, arrays, values)
+        code = f"scatter_last<{int(how == 'add once')}>" + "({0}, {1}, v2, {sorted});"
+    _launch("ScatterByKey", code, y.shape, arrays, values, packs)
