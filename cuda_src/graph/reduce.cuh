@@ -20,10 +20,10 @@ struct ReduceArguments {
   typename Rule::Reduced reduced;
 };
 
-template <class T>
+template <class T, class I>
 struct Found {
   T value;
-  i64 index;  // -1 before any element.
+  I index;
 };
 
 template <class T>
@@ -31,8 +31,8 @@ PO_DEVICE T from_later_lane(T value, int distance) {
   return T(__shfl_down_sync(kAllLanes, +value, distance));
 }
 
-template <class T>
-PO_DEVICE Found<T> from_later_lane(Found<T> found, int distance) {
+template <class T, class I>
+PO_DEVICE Found<T, I> from_later_lane(Found<T, I> found, int distance) {
   return {from_later_lane(found.value, distance), from_later_lane(found.index, distance)};
 }
 
@@ -151,23 +151,21 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // As in NumPy, the first NaN wins, or else the first of the greatest.
-template <class T>
+// A Rule starts from T's least value at index 0, which is right if no element is greater.
+template <class T, class I>
 struct FirstGreatest {
   using In = T;
   using Out = i64;
-  using State = Found<T>;
+  using State = Found<T, I>;
 
-  static PO_DEVICE State start() { return {T(0), -1}; }
   static PO_DEVICE i64 finish(State state) { return state.index; }
-  static PO_DEVICE bool stays(T early, T late) { return early != early || early >= late; }
+  static PO_DEVICE bool beats(T a, T b) { return (b == b) & !(a <= b); }
   // A thread meets its elements in order.
-  static PO_DEVICE State add(State state, T value, i64 index) {
-    return state.index >= 0 && stays(state.value, value) ? state : State{value, index};
+  static PO_DEVICE State add(State state, T value, I index) {
+    return beats(value, state.value) ? State{value, index} : state;
   }
   static PO_DEVICE State join(State a, State b) {
-    if (a.index < 0 || b.index < 0) return a.index < 0 ? b : a;
-    const State early = a.index < b.index ? a : b, late = a.index < b.index ? b : a;
-    return stays(early.value, late.value) ? early : late;
+    return beats(b.value, a.value) | (!beats(a.value, b.value) & (b.index < a.index)) ? b : a;
   }
 };
 

@@ -54,9 +54,18 @@ def _in_loads(axes: Axes, width: int) -> Axes:
 
 @lru_cache(4096)
 def _plan(
-    shape: Shape, strides: Shape, axes: Shape, itemsize: int, misalignment: int, of_states: bool
+    shape: Shape,
+    strides: Shape,
+    axes: Shape,
+    itemsize: int,
+    misalignment: int,
+    of_states: bool,
+    join_cost: int,
 ) -> _Plan:
-    """The order of a sum depends on neither the card nor the `misalignment`."""
+    """The order of a sum depends on neither the card nor the `misalignment`.
+
+    `join_cost` is how many times as dear as a sum's it is to join two threads' states.
+    """
     kept, reduced = (
         collapse(tuple(shape[d] for d in chosen), [tuple(strides[d] for d in chosen)])
         for chosen in ([d for d in range(len(shape)) if d not in axes], axes)
@@ -69,7 +78,7 @@ def _plan(
         along = _load_width(reduced, kept, itemsize, may_have_tail=len(reduced) == 1)
     tail, width = count(reduced) % along, along * across
     kept, reduced = _in_loads(kept, across), _in_loads(reduced, along)
-    each = max(_EACH_IF_LARGE // width, _LOADS_IN_FLIGHT) if large else _EACH_IF_SMALL
+    each = join_cost * max(_EACH_IF_LARGE // width, _LOADS_IN_FLIGHT) if large else _EACH_IF_SMALL
     teams = form_teams(
         count(kept), count(reduced), each, is_across, width * itemsize, may_split=not of_states
     )
@@ -96,9 +105,12 @@ def _kernel(rule: str, form: str) -> GeneratedKernel:
 
 def _reduce(rule: str, state: np.dtype, x: DeviceArray, axes: Shape, dtype: np.dtype) -> Any:
     result = empty(tuple(size for d, size in enumerate(x.shape) if d not in axes), dtype)
-    of_states = False
+    # An argmax's state has a value and an index.
+    of_states, join_cost = False, len(state.names or [state])
     while result.size and x is not result:
-        plan = _plan(x.shape, x.strides, axes, x.dtype.itemsize, x.pointer % 16, of_states)
+        plan = _plan(
+            x.shape, x.strides, axes, x.dtype.itemsize, x.pointer % 16, of_states, join_cost
+        )
         to = result if plan.parts == 1 else empty((plan.parts, result.size), state)
         pointers = struct.pack("QQ", x.pointer, to.pointer)
         _kernel(rule, plan.form).launch(plan.blocks, pointers + plan.packed)
@@ -115,15 +127,19 @@ def _require_elements(x: DeviceArray, axes: Shape, name: str) -> None:
         raise ValueError(f"zero-size array to reduction operation {name} which has no identity")
 
 
+def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
 @lower.register
 def _fold(op: CAReduce, node: Apply, context: Context) -> Step:
     axes, dtype, name = _axes(op.axis, node), dtype_of(node.outputs[0]), type(op.scalar_op).__name__
     state = np.dtype(op.acc_dtype or dtype)
     start: Any = -1 if name == "AND" else getattr(op.scalar_op, "identity", None)
     if extreme := name in ("Maximum", "Minimum"):
-        limits = (0, 1) if state.kind == "b" else (-np.inf, np.inf)
-        limits = (np.iinfo(state).min, np.iinfo(state).max) if state.kind in "iu" else limits
-        start = limits[name == "Minimum"]
+        start = _limits(state)[name == "Minimum"]
     if start is None:
         raise NotImplementedError(f"{op.scalar_op} has no identity")
     rule = f"""{{
@@ -147,10 +163,15 @@ def _fold(op: CAReduce, node: Apply, context: Context) -> Step:
 
 @lower.register
 def _argmax(op: Argmax, node: Apply, context: Context) -> Step:
-    axes, rule = _axes(op.axis, node), f": FirstGreatest<{c_type(node.inputs[0].dtype)}> {{"
+    axes, dtype = _axes(op.axis, node), dtype_of(node.inputs[0])
+    least = literal(_limits(dtype)[0], dtype.name)
 
     def run(x: DeviceArray) -> list[Any]:
         _require_elements(x, axes, "argmax")
-        return [_reduce(rule, np.dtype("V16"), x, axes, np.dtype("int64"))]
+        index = np.dtype("int32" if x.size < 2**31 else "int64")
+        rule = f""": FirstGreatest<{c_type(dtype)}, {c_type(index)}> {{
+            static PO_DEVICE State start() {{ return {{In({least}), 0}}; }}"""
+        state = np.dtype([("value", dtype), ("index", index)], align=True)
+        return [_reduce(rule, state, x, axes, np.dtype("int64"))]
 
     return Step(run)

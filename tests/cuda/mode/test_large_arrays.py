@@ -147,6 +147,38 @@ def test_much_repeated_indices(rng):
     assert any("sum_run" in code for code in found)
 
 
+@pytest.mark.parametrize(("first", "packs"), [(4, True), (1, False)])
+def test_rows_are_gathered_and_scattered_in_packs(rng, first, packs):
+    def build(x, y, i):
+        rows = x[i, first : first + 8]
+        return [rows, rows.inc(y)]
+
+    # Enough for two passes that merge sorted runs, of which the last is short.
+    i = np.minimum(rng.zipf(1.2, 17000 if packs else 2100), 2999)
+    with sources() as found:
+        values = whole_numbers(rng, (3000, 12)), whole_numbers(rng, (i.size, 8)), i
+        compare(build, *values, tolerance=1e-300)
+    assert sum("several" in code for code in found) >= 3 if packs else "several" not in str(found)
+
+
+def test_the_last_of_a_repeated_index_is_set(rng):
+    # Rows of 9 put every other one out of line for packs.
+    x, i = whole_numbers(rng, (50, 9)), rng.integers(50, size=4500)
+    y, expected = whole_numbers(rng, (i.size, 4)), x.copy()
+    for row, values in zip(i, y, strict=True):
+        expected[row, :4] = values
+    inputs = pt.fmatrix(), pt.fmatrix(), pt.lvector()
+    result = compiled(inputs, inputs[0][inputs[2], :4].set(inputs[1]))(x, y, i)
+    np.testing.assert_array_equal(result, expected)
+
+
+def test_argmax_among_ties_infinities_and_nans():
+    x, value = pt.fmatrix(), np.full((4, 40004), -np.inf, "float32")
+    value[1, [77, 30001]], value[2, [5, 20000, 39000]] = 3, [np.inf, np.nan, np.nan]
+    value[3, -1] = np.finfo("float32").min
+    np.testing.assert_array_equal(compiled([x], x.argmax(1))(value), [0, 77, 20000, 40003])
+
+
 def test_indices_of_64_bits(rng, monkeypatch, request):
     def build(x):
         return [x.T[::-1] + x[0, :, None], x.sum(0), x.cumsum(1)]
