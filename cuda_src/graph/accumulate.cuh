@@ -76,6 +76,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     const auto offsets = a.lines.offsets(real ? line : 0);
     const i64 task = line * teams.parts + part;
     State carried = real && a.to && part > 0 ? a.totals[task - 1] : Rule::start();
+    // A total needs no scan until its end. A product keeps its order, lest a share overflow.
+    const bool only_adds_up = Rule::kAdds && !a.to;
     for (I start = begin; start < end; start += teams.size() * kRun) {
       const I i = start + teams.member() * kRun, count = real ? end - i : 0;
       const char* const from = a.from + offsets.of[0] + i * a.from_stride;
@@ -97,6 +99,10 @@ __global__ void __launch_bounds__(kThreads, 4)
       State total = run[0];
 #pragma unroll
       for (int j = 1; j < kRun; ++j) total = Rule::join(total, run[j]);
+      if (only_adds_up) {
+        carried = Rule::join(carried, total);
+        continue;
+      }
       State running =
           teams.size() > 1 ? scan_team<Rule>(teams, total, carried, of_thread) : carried;
 #pragma unroll
@@ -119,6 +125,10 @@ __global__ void __launch_bounds__(kThreads, 4)
           if (j < count) *reinterpret_cast<T*>(to + j * a.to_stride) = T(run[j]);
         }
       }
+    }
+    if (only_adds_up && teams.size() > 1) {
+      const State share = carried;
+      scan_team<Rule>(teams, share, carried = Rule::start(), of_thread);
     }
     if (real && !a.to && teams.member() == 0) a.totals[task] = carried;
   });

@@ -35,6 +35,7 @@ def _kernel(mode: str, dtype: np.dtype, index: str, walk: str) -> GeneratedKerne
         using Lines = {walk};
         using Value = {c_type(dtype)};
         using State = {c_type(_state(dtype))};
+        static constexpr bool kAdds = {int(mode == "add")};
         static PO_DEVICE State start() {{ return State({identity}); }}
         static PO_DEVICE State join(State a, State b) {{ return a {sign} b; }}
     }};"""
