@@ -93,6 +93,11 @@ def test_several_tiles(dtype, rng, shape):
     check(PERFORM, rng.standard_normal(shape, dtype=dtype), alpha=4, iterations=19)
 
 
+@pytest.mark.parametrize("shape", [(4, 2, 3, 172), (2, 7, 4), (2, 1, 8)])
+def test_rows_of_whole_packs(device, rng, shape):
+    check(device, rng.standard_normal(shape, dtype="float32"), alpha=2, iterations=3)
+
+
 @pytest.mark.parametrize("iterations", [64, 65, 100, 131])
 def test_each_way_of_storing_flows(device, rng, iterations):
     check(device, rng.standard_normal((2, 7, 9)), alpha=4, iterations=iterations)
