@@ -55,9 +55,14 @@ struct AffineStrip {
   PO_DEVICE void for_each(Element* array, const Body& body) const {
     const int rows = lesser<i64>(lattice.sizes[1] - top, kAffineRows);
     array += first * lattice.rank;
-#pragma unroll 1
-    for (int k = 0; k < rows; ++k, array += lattice.sizes[0] * lattice.rank) {
-      body(array, lattice.coordinate<T>(1, top + k));
+    // Lattice::coordinate, but with one division for the strip and a correction for each row.
+    const T span = greater<i64>(lattice.sizes[1] - lattice.align_corners, 1), inverse = 1 / span;
+    const T start = 2 * top + 1 - lattice.sizes[1];
+    const i64 step = lattice.sizes[0] * lattice.rank;
+#pragma unroll 4
+    for (int k = 0; k < rows; ++k, array += step) {
+      const T twice = start + 2 * k, y = twice * inverse;
+      body(array, fma(fma(-y, span, twice), inverse, y));
     }
   }
 

@@ -10,7 +10,7 @@ bool to_bilinear(Session& session, const GridProblem<float>& p, BilinearProblem&
   const i64 points = p.y.positions.value, positions = std::max(p.x.positions.value + 1, points);
   const double elements = double(p.batch) * std::max<i64>(p.channels, 2) * positions;
   if (p.rank != 2 || p.axes[0].taps != 2 || p.channels == 0 || elements > kMostIntElements ||
-      overrides.wide) {
+      p.axes[0].weights[0].order + p.axes[1].weights[0].order > 0 || overrides.wide) {
     return false;
   }
   const auto narrowed = [](const GridLayout& l) {

@@ -1,5 +1,5 @@
 // The usual case of grid sampling has kernels of its own: linear sampling of float32 images with
-// two axes, in arrays that 32 bits can index.
+// two axes, in arrays that 32 bits can index. Its second derivatives take the general kernels.
 #pragma once
 
 #include "cuda_src/ops/grid_sample.h"
