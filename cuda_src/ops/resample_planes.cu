@@ -1,4 +1,5 @@
 // Resizing, adaptive averaging and their gradients in one launch, for small planes of float32.
+#include "cuda_src/device/unroll.cuh"
 #include "cuda_src/ops/resample_planes.h"
 #include "cuda_src/ops/team_sum.cuh"
 
@@ -11,22 +12,35 @@ PO_DEVICE void apply_taps(const PlanePass& pass, const PlaneTaps* table, float* 
   for_each_in_block(pass.positions.value * pass.groups, [&](int group) {
     const int position = peel(group, pass.positions), o = position / pass.inner_positions;
     const PlaneTaps taps = table[o];
-    const float* source = from + (group * from_size + (taps.first - o) * inner + position * N);
-    const unsigned end = outer * to_size, step = pass.groups * to_size;
-#pragma unroll 1
-    for (unsigned at = group * to_size + position * N; at < end; at += step) {
+    // A pointer for each tap leaves the loop one addition for each address.
+    const float* sources[kTaps];
+    PO_EACH(k, kTaps) {
+      sources[k] = from + (group * from_size + (taps.first + k - o) * inner + position * N);
+    }
+    float* target = to + (group * to_size + position * N);
+    const int from_step = pass.groups * from_size, to_step = pass.groups * to_size;
+    const auto write_next = [&] {
       Pack<float, N> sums{};
 #pragma unroll
       for (int k = 0; k < kTaps; ++k) {
         // A weight of zero would turn an infinity into NaN.
         if (taps.weights[k] == 0) continue;
-        const Pack<float, N> values = load_pack<N>(source + k * inner);
+        const Pack<float, N> values = load_pack<N>(sources[k]);
 #pragma unroll
         for (int i = 0; i < N; ++i) sums.at[i] += taps.weights[k] * values.at[i];
       }
-      store_pack(to + at, sums);
-      source += pass.groups * from_size;
+      store_pack(target, sums);
+      target += to_step;
+      PO_EACH(k, kTaps) sources[k] += from_step;
+    };
+    int left = outer - group;
+    // Single elements of few taps would spend most on the loop itself.
+    if constexpr (N == 1 && kTaps == 2) {
+#pragma unroll 1
+      for (; left > 3 * pass.groups; left -= 4 * pass.groups) PO_EACH(u, 4) write_next();
     }
+#pragma unroll 1
+    for (; left > 0; left -= pass.groups) write_next();
   });
 }
 
