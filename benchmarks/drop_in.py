@@ -81,18 +81,23 @@ def pytensor_ml(options: Any) -> None:
         report("MaxPool2D pass, 3 by 2", pool, [[(32, 55, 55, 96)]], True, options)
 
 
-def training(options: Any) -> None:
+def training(options: Any, names: tuple[str, ...] = ("narrow", "transformer")) -> None:
     """pytensor-ml's own models and optimiser: in "NATIVE", and without us in `--mode`."""
     from drop_in_training import PROBLEMS, training_step
 
     modes = {"ours": "NATIVE", "original": get_mode(options.mode).excluding("po_accelerate")}
-    for name, problem in PROBLEMS.items():
+    for name, problem in (PROBLEMS[key] for key in names):
         with pytensor.config.change_flags(floatX=options.dtype):
             steps = {key: training_step(problem, options.dtype, m) for key, m in modes.items()}
         # The second loss depends on the first update. Later ones drift apart by rounding.
         two_losses = [[step(), step()] for step in steps.values()]
         assert np.allclose(*two_losses, rtol=1e-3), (name, two_losses)
         print_times(f"Adam step in NATIVE, {name}", steps)
+
+
+def wide_training(options: Any) -> None:
+    """Apart from the others, since Numba takes minutes to compile the original."""
+    training(options, ("wide",))
 
 
 def deblurring(convolve: Callable[..., Any], size: int = 64) -> Any:
@@ -206,6 +211,7 @@ PARTS = {
         images,
         pytensor_ml,
         training,
+        wide_training,
         pymc,
         small_parts,
         beside_products,

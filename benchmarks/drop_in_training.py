@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,25 @@ from pytensor_ml.model import Model
 Problem = tuple[Any, Any, list[np.ndarray]]  # The prediction, the loss, and a batch.
 
 
-def convolutions(rng: np.random.Generator, dtype: str) -> Problem:
-    """A small VGG for CIFAR-10: three stages of two convolutions, each with a batch norm."""
-    y, channels = layers.Input("images", (None, 32, 32, 3)), 3
-    for stage, width in enumerate([32, 64, 128]):
-        for name in (f"{stage}a", f"{stage}b"):
-            sizes = {"in_channels": channels, "out_channels": width, "kernel_size": 3}
-            y = layers.Conv2D(f"conv{name}", padding="same", bias=False, **sizes)(y)
-            y, channels = activations.ReLU()(layers.BatchNorm(f"norm{name}", n_in=width)(y)), width
+def _classifier(
+    shape: tuple[int, ...], stages: list[list[int]], rng: np.random.Generator, dtype: str
+) -> Problem:
+    """Each stage lists the widths of its 3x3 convolutions, and ends with a max pooling."""
+    y = layers.Input("images", (None, *shape[1:]))
+    for stage, widths in enumerate(stages):
+        for i, width in enumerate(widths):
+            sizes = {"in_channels": y.type.shape[-1], "out_channels": width, "kernel_size": 3}
+            y = layers.Conv2D(f"conv{stage}{i}", padding="same", bias=False, **sizes)(y)
+            y = activations.ReLU()(layers.BatchNorm(f"norm{stage}{i}")(y))
         y = layers.MaxPool2D(kernel_size=2, stride=2)(y)
-    logits = layers.Linear("classes", n_in=4 * 4 * channels, n_out=10)(layers.Flatten(y))
-    batch = [rng.standard_normal((64, 32, 32, 3), dtype), rng.integers(0, 10, 64)]
+    logits = layers.Linear("classes", n_in=prod(y.type.shape[1:]), n_out=10)(layers.Flatten(y))
+    batch = [rng.standard_normal(shape, dtype), rng.integers(0, 10, shape[0])]
     return logits, loss.CrossEntropy(expect_logits=True), batch
+
+
+# For MNIST and for CIFAR-10. The wider a network, the more of pytensor-ml's time is in BLAS.
+narrow = partial(_classifier, (128, 28, 28, 1), [[16], [32]])
+wide = partial(_classifier, (64, 32, 32, 3), [[32, 32], [64, 64], [128, 128]])
 
 
 def transformer(rng: np.random.Generator, dtype: str) -> Problem:
@@ -32,8 +40,9 @@ def transformer(rng: np.random.Generator, dtype: str) -> Problem:
 
 
 PROBLEMS = {
-    "6 convolutions with batch norms, 64x32x32x3": convolutions,
-    "causal transformer block, 4 heads, 8x256x256": transformer,
+    "narrow": ("2 convolutions with batch norms, 16 and 32 wide, 128x28x28x1", narrow),
+    "wide": ("6 convolutions with batch norms, 32 to 128 wide, 64x32x32x3", wide),
+    "transformer": ("causal transformer block, 4 heads, 8x256x256", transformer),
 }
 
 
