@@ -27,7 +27,7 @@ def launching(*names):
     assert len(ran) == len(names), ran
 
 
-@pytest.mark.parametrize(("size", "beta"), [(5, 0.75), (2, 1), (8, 0.6), (9, 0.75)])
+@pytest.mark.parametrize(("size", "beta"), [(5, 0.75), (2, 1), (6, 1), (8, 0.6), (9, 0.75)])
 @pytest.mark.parametrize(
     ("shape", "kernel"),
     [((2, 36, 19), "lrn_walk<1"), ((2, 36, 20), "lrn_walk<4"), ((70, 20), "lrn_packed")],
@@ -76,15 +76,44 @@ def test_square_pooling(rng, shape, size, stride, padding, last):
     [
         ((2, 3, 20), 3, "pool_forward"),
         ((2, 2, 5, 7, 8), (2, 3, 1), "pool_forward"),
+        ((1, 5, 5, 4, 8), 2, "pool_disjoint_forward"),
+        ((2, 3, 36), 8, "pool_disjoint_forward"),
+        ((2, 3, 7, 12), (3, 4), "pool_disjoint_forward"),
+        ((2, 3, 7, 5), (3, 5), "pool_forward"),
         ((2, 2, 9, 152), (4, 70), "pool_by_warp"),
     ],
 )
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
 def test_disjoint_pooling(rng, name, shape, size, forward):
     x = rng.integers(0, 50, shape).astype("float32")
+    if name == "max_pool":
+        x[x < 30], x[x > 47] = -np.inf, np.nan
     pair = getattr(po, f"{name}{x.ndim - 2}d"), getattr(reference, name)
     with launching(forward, "pool_disjoint_backward"):
         USUAL.check(*(partial(f, kernel_size=size) for f in pair), x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "options", "launches"),
+    [
+        pytest.param((1, 3, 91, 93), (91, 93), {}, 2, id="planes that start within packs"),
+        pytest.param((1, 1, 70, 151), (66, 131), dict(stride=(3, 9), padding=4), 2, id="long rows"),
+        pytest.param((1, 2, 95, 61), (90, 50), dict(stride=5, padding=(2, 0)), 2, id="short rows"),
+        pytest.param((2, 23, 25, 5), (23, 25), dict(channels_last=True), 2, id="channels last"),
+        pytest.param((1, 2, 40, 9), (30, 9), dict(stride=4, padding=(3, 0)), 1, id="joined rows"),
+    ],
+)
+def test_large_windows(rng, dtype, shape, size, options, launches):
+    def count():
+        return sum(k.launches for k in _kernels.all_kernels() if "pool_by_warp" in k.expression)
+
+    # The first of many tied maxima wins, and so does the first NaN.
+    ties = rng.integers(0, 400, shape).astype(dtype)
+    awkward = np.where(rng.random(shape) < 3e-4, np.nan, -np.inf).astype(dtype)
+    for name, x in [("max_pool", ties), ("max_pool", awkward), ("avg_pool", ties)]:
+        pair, before = (getattr(po, f"{name}2d"), getattr(reference, name)), count()
+        USUAL.check(*(partial(f, kernel_size=size, **options) for f in pair), x)
+        assert count() - before == launches * len(gpu.VARIANTS[:2])
 
 
 @pytest.mark.parametrize("layer", [po.lrn, partial(po.avg_pool2d, kernel_size=2)])

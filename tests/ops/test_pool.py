@@ -45,7 +45,7 @@ LARGE = {
 
 def other_graphs(dtype):
     x = np.ones((1, 1, 300), dtype)
-    yield graph_of(lambda x: [po.max_pool1d(x, 300), po.avg_pool1d(x, 300)], x)
+    yield graph_of(lambda x: [po.max_pool1d(x, 300), po.avg_pool1d(x, 300), po.max_pool1d(x, 4)], x)
     yield graph_of(lambda x: [pytensor.grad((po.max_pool1d(x, 3) ** 2).sum(), x)], x)
     for integers in (f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)):
         yield graph_of(lambda x: [po.max_pool1d(x, 2)], np.ones((1, 1, 2), integers))
