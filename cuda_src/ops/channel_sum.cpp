@@ -1,45 +1,71 @@
 #include "cuda_src/ops/channel_sum.h"
 
+#include <numeric>
+
 #include "common_src/ops/channel_sum.h"
 #include "cuda_src/host/aligned.h"
+#include "cuda_src/host/window.h"
+#include "cuda_src/ops/team_sum.h"
 
 namespace po::cuda {
 namespace {
 
-// Fewer would not pay for the block's own reduction.
-constexpr i64 kLeastTermsPerThread = 64;
+// Fewer would not pay for a thread's start and its share of the reduction.
+constexpr i64 kLeastItems = 8;
+// A second launch pays only if each thread would otherwise have twice this many.
+constexpr i64 kItemsOfAPart = 16;
+
+template <class T>
+void walk_channels(SumByChannel<T>& a, i64 outer, i64 channels) {
+  const bool packed = channels % kPack<T> == 0;
+  a.walk = packed ? SumWalk::kChannelPacks : SumWalk::kChannels;
+  a.columns = packed ? channels / kPack<T> : channels, a.items = outer;
+  // Packs fill a line of the cache with fewer threads, which leaves more blocks.
+  a.width_bits = bits_for(a.columns, packed ? kWarp / kPack<T> : kWarp);
+  // With few items, threads are better spent on columns.
+  while (1 << a.width_bits < std::min<i64>(kThreads, a.columns) &&
+         2 * a.items << a.width_bits < kLeastItems * kThreads) {
+    ++a.width_bits;
+  }
+  a.rows = kThreads >> a.width_bits;
+}
+
+template <class T>
+void walk_planes(SumByChannel<T>& a, i64 outer, i64 channels, i64 inner) {
+  constexpr i64 N = kPack<T>;
+  a.size = outer * channels * inner, a.inner = inner, a.columns = channels;
+  a.walk =
+      a.size <= kMostIntElements / N && !overrides.wide ? SumWalk::kPlanes : SumWalk::kPlanesOfMany;
+  // A plane may start this far into a pack.
+  const i64 lead = N - std::gcd(inner, N);
+  a.packs = ceil_div(lead + inner, N), a.items = outer * a.packs;
+  a.narrow_packs = divisor<int>(std::min(a.packs, kMostIntElements));
+  a.rows = 1 << bits_for(a.items / (2 * kLeastItems), kThreads);
+  a.width_bits = __builtin_ctz(kThreads / a.rows);
+  a.inner_step = a.rows % a.packs * N, a.carry_step = channels * inner - a.packs * N;
+  a.step = a.rows / a.packs * channels * inner + a.inner_step;
+}
 
 template <class T>
 void sum_parts(Session& session, const T* x, i64 outer, i64 channels, i64 inner, i64 most_parts,
                T* sums) {
+  if (channels == 0) return;
+  if (channels == 1) inner *= outer, outer = 1;
+  if (inner == 0) outer = 0, inner = 1;
   SumByChannel<T> a{};
-  const bool packed = outer * inner > 0 && (inner == 1 ? channels : inner) % kPack<T> == 0;
-  a.x = packed ? aligned_or_copied<kPack<T>>(session, x, outer * channels * inner) : x;
-  a.item = !packed ? SumItem::kOne : inner == 1 ? SumItem::kChannels : SumItem::kPositions;
-  a.columns = a.item == SumItem::kChannels ? channels / kPack<T> : channels;
-  const i64 items = a.item == SumItem::kPositions ? inner / kPack<T> : inner;
-  a.positions = outer * items;
-
-  // Packs fill a line of the cache with fewer threads, which leaves more blocks.
-  const int line = packed ? kWarp / kPack<T> : kWarp;
-  int width = items == 1 ? std::min(columns_for(a.columns), line) : 1;
-  // With few positions, threads are better spent on channels.
-  while (items == 1 && width < kThreads && width < a.columns &&
-         a.positions * width < 4 * kThreads) {
-    width *= 2;
-  }
-  a.width = divisor<int>(width), a.rows = kThreads / width, a.rows_shift = __builtin_ctz(a.rows);
-  const i64 teams = ceil_div(a.columns, width), terms = a.positions * (packed ? kPack<T> : 1);
+  inner == 1 ? walk_channels(a, outer, channels) : walk_planes(a, outer, channels, inner);
+  a.rows_bits = __builtin_ctz(a.rows);
+  const i64 size = outer * channels * inner;
+  a.x =
+      a.walk == SumWalk::kChannels || size == 0 ? x : aligned_or_copied<kPack<T>>(session, x, size);
+  const i64 blocks = ceil_div(a.columns, 1 << a.width_bits);
   const i64 parts =
-      std::clamp<i64>(terms / (a.rows * kLeastTermsPerThread), 1, ceil_div(most_parts, teams));
-  a.part_size = ceil_div(a.positions, parts), a.tasks = teams * parts;
-  a.inner = divisor<i64>(items), a.teams = divisor<i64>(teams);
-  if (items > 0) {
-    a.inner_step = a.rows % items, a.carry_step = (a.columns - 1) * items;
-    a.item_step = a.rows / items * a.columns * items + a.inner_step;
-  }
+      std::clamp<i64>(a.items / (a.rows * kItemsOfAPart), 1, ceil_div(most_parts, blocks));
+  a.part_size = ceil_div(a.items, parts);
   a.sums = parts > 1 ? session.workspace<T>(parts * channels) : sums;
-  launch(session, a.tasks, a);
+  Launch how = one_block_each(session, blocks);
+  how.grid.y = parts;
+  launch(session, how, a);
   if (parts > 1) sum_parts<T>(session, a.sums, parts, channels, 1, 1, sums);
 }
 

@@ -1,50 +1,106 @@
 // Sums over all but one axis: a bias's gradient, and the second step of every split reduction.
 //
-// A block takes `width` neighbouring columns and one part of the positions. Its threads run along
-// whichever of the two is contiguous.
-#include "cuda_src/device/common.cuh"
+// A block takes a few neighbouring columns and one part of their items. Its threads run along
+// whichever of the two is contiguous, and sum in double.
+#include "cuda_src/device/unroll.cuh"
 #include "cuda_src/ops/channel_sum.h"
+#include "cuda_src/ops/team_sum.cuh"
+#include "cuda_src/ops/whole_packs.cuh"
 
 namespace po::cuda {
 
-// An item is `Values` neighbours in memory, and a column is `Sums` channels.
-template <int Values, int Sums, class T>
-PO_DEVICE void sum_columns(const SumByChannel<T>& a, double* scratch) {
-  int row = threadIdx.x;
-  const int own = peel(row, a.width), width = a.width.value;
-  for (i64 task = blockIdx.x; task < a.tasks; task += gridDim.x) {
-    i64 part = task;
-    const i64 column = peel(part, a.teams) * width + own;
-    const i64 end = column < a.columns ? lesser((part + 1) * a.part_size, a.positions) : 0;
-    const i64 first = part * a.part_size + row;
-    i64 outer = first, inner = peel(outer, a.inner);
-    i64 item = (outer * a.columns + column) * a.inner.value + inner;
-    double sums[Sums] = {};
+// A column is N channels.
+template <int N, class T>
+PO_DEVICE void sum_across_channels(const SumByChannel<T>& a, double* scratch) {
+  const int width = 1 << a.width_bits, own = threadIdx.x & (width - 1);
+  const int row = threadIdx.x >> a.width_bits;
+  const i64 first_column = i64{blockIdx.x} << a.width_bits, channels = a.columns * N;
+  const int columns = lesser<i64>(a.columns - first_column, width);
+  const i64 first = blockIdx.y * a.part_size;
+  const i64 items = own < columns ? lesser(a.part_size, a.items - first) : 0;
+  i64 at = (first + row) * channels + (first_column + own) * N;
+  double sums[N] = {};
 #pragma unroll 4
-    for (i64 left = greater<i64>(end - first + a.rows - 1, 0) >> a.rows_shift; left > 0; --left) {
-      const Pack<T, Values> terms = load_pack<Values>(a.x + item * Values);
-#pragma unroll
-      for (int k = 0; k < Values; ++k) sums[k % Sums] += terms.at[k];
-      item += a.item_step, inner += a.inner_step;
-      if (inner >= a.inner.value) inner -= a.inner.value, item += a.carry_step;
-    }
-    Pack<T, Sums> totals;
-#pragma unroll
-    for (int k = 0; k < Sums; ++k) {
-      totals.at[k] = width == kThreads ? sums[k] : column_sum(sums[k], width, scratch);
-    }
-    if (row == 0 && column < a.columns)
-      store_pack(a.sums + (part * a.columns + column) * Sums, totals);
+  for (i64 left = (items - row + a.rows - 1) >> a.rows_bits; left > 0; --left) {
+    const Pack<T, N> terms = load_pack<N>(a.x + at);
+    PO_EACH(k, N) sums[k] += terms.at[k];
+    at += a.rows * channels;
   }
+  T* const results = a.sums + blockIdx.y * channels + first_column * N;
+  if (a.rows == 1) {
+    Pack<T, N> totals;
+    PO_EACH(k, N) totals.at[k] = sums[k];
+    if (own < columns) store_output(results + own * N, totals);
+    return;
+  }
+
+  // Each warp, or each row of several warps, leaves one line of sums in `scratch`.
+#pragma unroll 1
+  for (int apart = kWarp / 2; apart >= width; apart /= 2) {
+    PO_EACH(k, N) sums[k] += __shfl_down_sync(kAllLanes, sums[k], apart);
+  }
+  const int line = greater(width, kWarp);
+  PO_EACH(k, N) scratch[threadIdx.x * N + k] = sums[k];
+  __syncthreads();
+#pragma unroll 1
+  for (int channel = threadIdx.x; channel < columns * N; channel += kThreads) {
+    double total = 0;
+#pragma unroll 2
+    for (int i = channel; i < kThreads * N; i += line * N) total += scratch[i];
+    results[channel] = total;
+  }
+}
+
+// A team reads the aligned packs that cover its channel's planes. If `Ragged`, a pack may also hold
+// values of other planes, which are left out.
+template <bool Ragged, class I, class T>
+PO_DEVICE double sum_planes(const SumByChannel<T>& a, I channel, I item, I end) {
+  constexpr int N = kPack<T>;
+  const I inner = a.inner, in_whole_packs = I(a.size) & -N;
+  I outer = item, within;
+  if constexpr (sizeof(I) == 4) within = N * peel(outer, a.narrow_packs);
+  if constexpr (sizeof(I) == 8) within = N * peel(outer, a.packs);
+  Unsigned<I> at = (Unsigned<I>(outer) * I(a.columns) + channel) * inner + within;
+  double sum = 0;
+#pragma unroll 4
+  for (I left = (end - item + a.rows - 1) >> a.rows_bits; left > 0; --left) {
+    const Unsigned<I> pack = Ragged ? at & -N : at, place = within + pack - at;
+    Pack<T, N> terms{};
+    if (!Ragged || I(pack) < in_whole_packs) terms = load_pack<N>(a.x + pack);
+    PO_EACH(k, N) sum += !Ragged || place + k < Unsigned<I>(inner) ? terms.at[k] : 0;
+    at += I(a.step), within += I(a.inner_step);
+    if (within >= N * I(a.packs)) within -= N * I(a.packs), at += I(a.carry_step);
+  }
+  if (Ragged && item == 0 && end > 0) {
+    // The array may end within a pack.
+    const I plane_end = I(a.size) - (I(a.columns) - 1 - channel) * inner;
+#pragma unroll 1
+    for (I i = greater(plane_end - inner, in_whole_packs); i < plane_end; ++i) sum += a.x[i];
+  }
+  return sum;
+}
+
+template <class I, class T>
+PO_DEVICE void sum_along_planes(const SumByChannel<T>& a, double* scratch) {
+  const int member = threadIdx.x & (a.rows - 1);
+  const I channel = (I(blockIdx.x) << a.width_bits) + (threadIdx.x >> a.rows_bits);
+  const I first = blockIdx.y * I(a.part_size);
+  const I end = channel < I(a.columns) ? lesser(first + I(a.part_size), I(a.items)) : 0;
+  const double own = sizeof(I) == 4 && a.inner % kPack<T> == 0
+                         ? sum_planes<false, I>(a, channel, first + member, end)
+                         : sum_planes<true, I>(a, channel, first + member, end);
+  const double total = team_sum(own, a.rows, scratch);
+  if (member == 0 && channel < I(a.columns)) a.sums[blockIdx.y * I(a.columns) + channel] = total;
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     sum_by_channel(const __grid_constant__ SumByChannel<T> a) {
-  __shared__ double scratch[kThreads];
-  if (a.item == SumItem::kOne) return sum_columns<1, 1>(a, scratch);
-  if (a.item == SumItem::kPositions) return sum_columns<kPack<T>, 1>(a, scratch);
-  sum_columns<kPack<T>, kPack<T>>(a, scratch);
+  __shared__ __align__(16) double scratch[kThreads * kPack<T>];
+  if (a.walk == SumWalk::kChannelPacks) return sum_across_channels<kPack<T>>(a, scratch);
+  if (a.walk == SumWalk::kPlanes) return sum_along_planes<int>(a, scratch);
+  if (a.walk == SumWalk::kChannels) return sum_across_channels<1>(a, scratch);
+  sum_along_planes<i64>(a, scratch);
 }
 
 }  // namespace po::cuda

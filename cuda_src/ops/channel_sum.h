@@ -4,25 +4,31 @@
 
 namespace po::cuda {
 
-// What a thread loads at once: one value, or a pack along the positions or along the channels.
-enum class SumItem { kOne, kPositions, kChannels };
+// The way in which a block's threads run through memory.
+enum class SumWalk {
+  kChannels,      // Channels are neighbours, and a column is one.
+  kChannelPacks,  // A column is a pack of them.
+  kPlanes,        // A channel's values are neighbours. A column is a channel, and an item a pack.
+  kPlanesOfMany,  // The same with 64-bit indices.
+};
 
-// x is (outer, columns, inner) items. sums[part][c] = the sum of channel c over a part of the
-// (outer, inner) positions.
+// x is (outer, channels, inner). Block (i, part) takes `width` columns from i * width on, with
+// `rows` threads for each, and writes their sums over `part_size` of a column's items to
+// sums[part].
 template <class T>
 struct SumByChannel {
   PO_KERNEL("channel_sum.cu", sum_by_channel);
   const T* x;
   T* sums;
-  SumItem item;
-  i64 columns, positions, part_size, tasks;
-  Divisor<i64> inner, teams;  // `teams` blocks share a part.
-  // A block is `width` columns by `rows` positions, which is 1 << rows_shift.
-  Divisor<int> width;
-  int rows, rows_shift;
-  // What going `rows` positions on adds to the item's number and to its inner coordinate, and what
-  // the number gains when that coordinate overflows.
-  i64 item_step, inner_step, carry_step;
+  SumWalk walk;
+  i64 columns, items, part_size;
+  int rows, rows_bits, width_bits;  // The bits are exponents of two.
+  // The rest is for planes, each of which is covered by `packs` aligned packs.
+  i64 inner, size, packs;
+  Divisor<int> narrow_packs;
+  // What going `rows` items on adds to the place in x and to the place within the plane, and what
+  // the first gains when the second overflows.
+  i64 step, inner_step, carry_step;
 };
 
 #ifndef __CUDACC_RTC__
