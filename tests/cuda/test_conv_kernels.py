@@ -61,18 +61,36 @@ def test_strips(rng, last, stride, x, padding, flip):
         check(rng, last, x, (x[1], 1, 3, 3), groups=x[1], stride=stride, padding=padding, flip=flip)
 
 
-@pytest.mark.parametrize("padding", [2, (0, 4)])
-def test_strips_of_5x5(rng, padding):
+@pytest.mark.parametrize(("width", "padding"), [(7, 2), (6, (0, 4)), (4, 2), (44, (1, 2))])
+def test_strips_of_5x5(rng, width, padding):
     with launching("depthwise_strips", "depthwise_strips_weight"):
-        check(rng, False, (2, 3, 9, 6), (3, 1, 5, 5), groups=3, padding=padding)
+        check(rng, False, (2, 3, 9, width), (3, 1, 5, 5), groups=3, padding=padding)
 
 
-def test_an_infinity_reaches_only_the_taps_that_read_it():
-    x, w = inputs = symbols(values := np.ones((2, 1, 1, 5, 5), "float32"))
-    function = CUDA.function(inputs, pytensor.grad(po.conv2d(x, w[:, :, :3, :3]).sum(), w))
-    values[0, 0, 0, 4, 4] = np.inf
-    with launching("depthwise_strips_weight"):
-        assert np.argwhere(~np.isfinite(function(*values))).tolist() == [[0, 0, 2, 2]]
+@pytest.mark.parametrize(
+    ("x", "size", "options"),
+    [
+        pytest.param((37, 3, 7, 7), (7, 7), dict(padding=3), id="many samples in a block"),
+        pytest.param((2, 2, 45, 72), (7, 7), dict(padding=3, flip=True), id="tiles of packs"),
+        pytest.param((1, 1, 50, 77), (2, 10), dict(padding=((4, 0), (1, 13))), id="ragged tiles"),
+        pytest.param((1, 2, 30, 33), (27, 24), dict(padding=(0, 4)), id="teams of several warps"),
+        pytest.param((2, 1, 1100), (41,), {}, id="one row"),
+    ],
+)
+def test_tiles(rng, x, size, options):
+    with launching("depthwise_tiled", "depthwise_tiled_weight"):
+        check(rng, False, x, (x[1], 1, *size), groups=x[1], **options)
+
+
+@pytest.mark.parametrize(("size", "kernel"), [(3, "strips"), (6, "tiled")])
+def test_an_infinity_reaches_only_the_sums_that_read_it(size, kernel):
+    x, w = inputs = symbols(values := np.ones((2, 1, 1, 7, 7), "float32"))
+    y = po.conv2d(x, w[:, :, :size, :size])
+    function = CUDA.function(inputs, [y, pytensor.grad(y.sum(), w)])
+    values[0, 0, 0, 6, 6] = np.inf
+    with launching(f"depthwise_{kernel}", f"depthwise_{kernel}_weight"):
+        spoilt = [np.argwhere(~np.isfinite(v[0, 0])).tolist() for v in function(*values)]
+    assert spoilt == [[[7 - size] * 2], [[size - 1] * 2]]
 
 
 @each_layout
@@ -128,6 +146,7 @@ def fused_layer(last, groups):
     [
         ((2, 4, 9, 8), (4, 1, 3, 3), "depthwise_strips"),
         ((2, 4, 9, 7), (4, 1, 3, 3), "depthwise_strips"),
+        ((2, 1, 9, 9), (1, 1, 4, 4), "depthwise_tiled"),
         ((1, 3, 16, 16), (28, 3, 3, 3), "conv_stem"),
         ((1, 40, 2, 2), (8, 40, 3, 3), "finish_conv"),
     ],
@@ -146,11 +165,26 @@ def test_the_epilogue_gives_the_same_bits_at_any_address(rng, last, x, w, kernel
 @each_layout
 @pytest.mark.parametrize(
     "shape",
-    [(70, 3, 12), (70, 5, 7), (30, 2, 1100), (3, 9, 4), (2, 2, 1300), (2100, 2, 40), (0, 4, 4)],
+    [
+        (70, 3, 12),
+        (70, 5, 7),
+        (30, 2, 1100),
+        (3, 9, 4),
+        (2, 2, 1300),
+        (2100, 2, 40),
+        (0, 4, 4),
+        (3, 5, 2),
+        (5, 3, 3),
+        (3, 3, 12001),
+        (7, 1, 9),
+        (9, 301, 6),
+        (2, 3, 0),
+    ],
 )
 def test_channel_sums(rng, dtype, last, shape):
     # Whole numbers have exact sums, so a single wrong term shows.
     x = rng.integers(-9, 9, shape).astype(dtype)
     inputs = symbols([x])
     function = CUDA.function(inputs, ChannelSum(function="conv", channels_last=last)(*inputs))
-    np.testing.assert_array_equal(function(x), x.sum((0, 1 if last else 2)))
+    for result in gpu.calls(function, x, variants=[{}, {"wide": True}]):
+        np.testing.assert_array_equal(result, x.sum((0, 1 if last else 2)))

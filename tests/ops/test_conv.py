@@ -56,11 +56,12 @@ def other_graphs(dtype):
 
         return graph_of(build, *(np.ones(shape, dtype) for shape in (x, w, bias)))
 
-    yield layer((1, 1, 300), (1, 1, 300), 1)  # Depthwise.
+    yield layer((1, 1, 300), (1, 1, 300), 1, stride=2)  # Depthwise.
     yield layer((1, 300, 2), (5, 300, 1), 5)  # A split sum with a bias.
     if dtype == "float32":
         yield from (layer((1, 1, 540), (16, 1, taps), 16) for taps in (30, 60))  # Stems.
-        yield layer((1, 1, 5, 5), (1, 1, 5, 5), 1)
+        for width, size in [(3, 5), (4, 5), (4, 4)]:  # Strips, and tiles.
+            yield layer((1, 1, 3, width), (1, 1, size, size), 1, padding=2)
         for stride in (1, 2):
             strips = partial(layer, bias=4, groups=4, stride=stride, padding=1)
             yield from (strips((1, 4, 3, width), (4, 1, 3, 3)) for width in (3, 4))

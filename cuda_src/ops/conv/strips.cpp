@@ -85,8 +85,11 @@ void run(Session& session, const Problem& p, Direction direction, const Operands
 }
 
 template <int Form>
-void run_3x3(Session& session, const Problem& p, Direction direction,
-             const Operands<float>& arrays) {
+void run_form(Session& session, const Problem& p, Direction direction,
+              const Operands<float>& arrays) {
+  if constexpr (Form != kChannels) {
+    if (p.window[2].kernel == 5) return run<Form, 5, 1>(session, p, direction, arrays);
+  }
   p.window[2].stride == 1 ? run<Form, 3, 1>(session, p, direction, arrays)
                           : run<Form, 3, 2>(session, p, direction, arrays);
 }
@@ -107,9 +110,8 @@ bool suits_strips(const Problem& p) {
 void convolve_by_strips(Session& session, const Problem& p, Direction direction,
                         Operands<float> arrays) {
   const WindowAxis& x = p.window[2];
-  if (x.kernel == 5) return run<kColumn, 5, 1>(session, p, direction, arrays);
-  const bool rows_are_packs = x.before == 1 && x.in % 4 == 0 && x.in == x.out * x.stride;
-  if (!p.channels_last && !rows_are_packs) return run_3x3<kColumn>(session, p, direction, arrays);
+  const bool rows_are_packs = x.before == x.kernel / 2 && x.in % 4 == 0 && x.in == x.out * x.stride;
+  if (!p.channels_last && !rows_are_packs) return run_form<kColumn>(session, p, direction, arrays);
 
   const i64 in = p.batch * p.groups * volume(p.window, &WindowAxis::in);
   const i64 out = p.batch * p.groups * volume(p.window, &WindowAxis::out);
@@ -118,11 +120,11 @@ void convolve_by_strips(Session& session, const Problem& p, Direction direction,
   arrays.epilogue.added = aligned_or_copied<kPack<float>>(session, arrays.epilogue.added, out);
   if (direction == Direction::kWeight)
     arrays.other = aligned_or_copied<kPack<float>>(session, arrays.other, out);
-  if (!p.channels_last) return run_3x3<kColumns>(session, p, direction, arrays);
+  if (!p.channels_last) return run_form<kColumns>(session, p, direction, arrays);
   if (direction != Direction::kWeight)
     arrays.other = aligned_or_copied<kPack<float>>(session, arrays.other, 9 * p.groups);
   arrays.epilogue.bias = aligned_or_copied<kPack<float>>(session, arrays.epilogue.bias, p.groups);
-  run_3x3<kChannels>(session, p, direction, arrays);
+  run_form<kChannels>(session, p, direction, arrays);
 }
 
 }  // namespace po::cuda

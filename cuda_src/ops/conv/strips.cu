@@ -35,6 +35,7 @@ class StripPatch {
   }
 
   PO_DEVICE bool has_row(int r) const { return unsigned(top_ + r) < unsigned(images_.height); }
+  PO_DEVICE bool has_column(int c) const { return unsigned(left_ + c) < unsigned(images_.width); }
 
   // In kColumns, the whole warp must call this, with neighbouring lanes on neighbouring strips.
   PO_DEVICE void load(const float* array) {
@@ -63,8 +64,6 @@ class StripPatch {
 
  private:
   PO_DEVICE int column_stride() const { return Form == kChannels ? images_.column : 1; }
-
-  PO_DEVICE bool has_column(int c) const { return unsigned(left_ + c) < unsigned(images_.width); }
 
   // Whether a column is beside this thread's pack, in that of a neighbour in the warp.
   PO_DEVICE bool is_in_next_lane(int c) const {
@@ -189,10 +188,10 @@ __global__ void __launch_bounds__(kThreads)
       typename Shape::Inputs x(p.from, place);
       typename Shape::Outputs dy(p.to, place);
       x.load(p.source), dy.load(p.other);
-      PO_UNROLLED(r, R) {
-        // A row past the end must not meet the inputs above it, which may be infinite.
-        if (!dy.has_row(r)) continue;
-        PO_UNROLLED(c, C) PO_UNROLLED(t, Taps * Taps) PO_UNROLLED(k, kDepth) {
+      PO_UNROLLED(r, R) PO_UNROLLED(c, C) {
+        // A place past the end must not meet the inputs before it, which may be infinite.
+        if (!dy.has_row(r) || (Form == kColumn && c > 0 && !dy.has_column(c))) continue;
+        PO_UNROLLED(t, Taps * Taps) PO_UNROLLED(k, kDepth) {
           sums[t].at[k] += dy(r, c, k) * x(r * Stride + t / Taps, c * Stride + t % Taps, k);
         }
       }

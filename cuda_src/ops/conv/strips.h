@@ -7,7 +7,7 @@ namespace po::cuda {
 
 // What a row of a strip holds. Forms other than kColumn move it in one instruction.
 enum StripForm {
-  kColumn,    // One output of a plane of any width.
+  kColumn,    // One or two outputs of a plane of any width.
   kColumns,   // The outputs over four inputs of a plane.
   kChannels,  // One output in each of four channels, which are last.
 };
@@ -21,7 +21,7 @@ constexpr StripSize strip_size(int form, int stride) {
   if (form == kColumns) return {4, 4 / stride, 1};
   if (form == kChannels) return {4 / stride, 1, 4};
   // A tall strip spreads its index arithmetic, and 7 divides the sizes that ImageNet's halve to.
-  return {stride == 1 ? 7 : 4, 1, 1};
+  return stride == 1 ? StripSize{7, 2, 1} : StripSize{4, 1, 1};
 }
 
 // An array of images, as the strips lie on it.
