@@ -33,25 +33,9 @@ inline constexpr int kLrnWriters = Gradient ? kWarp - 2 : kWarp;
 
 #ifdef __CUDACC_RTC__
 #include "cuda_src/device/unroll.cuh"
+#include "cuda_src/ops/approximate.cuh"
 
 namespace po::cuda {
-
-// Each is one instruction on a card, for normal numbers only, and errs by at most two units in the
-// last place. For the logarithm, the argument must be near 1, and the error is 2**-22.
-#ifdef __CUDA_ARCH__
-#define PO_QUICK(name, instruction)                                 \
-  PO_DEVICE float quick_##name(float x) {                           \
-    asm(#instruction ".approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); \
-    return x;                                                       \
-  }
-#else
-#define PO_QUICK(name, instruction) \
-  PO_DEVICE float quick_##name(float x) { return name(x); }
-#endif
-PO_QUICK(sqrt, sqrt)
-PO_QUICK(rsqrt, rsqrt)
-PO_QUICK(log2, lg2)
-PO_QUICK(exp2, ex2)
 
 using Four = Pack<float, 4>;
 
@@ -68,16 +52,27 @@ struct Twelve {
 template <bool Squares>
 PO_DEVICE Four sum_windows(const Twelve& values, int back, int ahead) {
   Four sums;
-  PO_EACH(c, 4) sums.at[c] = Squares ? values[c] * values[c] : values[c];
-  const auto add = [&](int j) {
-    PO_EACH(c, 4) sums.at[c] = fma(values[c + j], Squares ? values[c + j] : 1.f, sums.at[c]);
+  const auto term = [&](int c) { return Squares ? values[c] * values[c] : values[c]; };
+  const auto plus = [&](float sum, int c) {
+    return fma(values[c], Squares ? values[c] : 1.f, sum);
   };
+  const auto add = [&](int j) { PO_EACH(c, 4) sums.at[c] = plus(sums.at[c], c + j); };
   const auto add_pair = [&](int j) {
     if (j <= back) add(-j);
     if (j <= ahead) add(j);
   };
+  if (lesser(back, ahead) > 2) {
+    // Every window holds the middle four, so they share that sum and those that lead up to it.
+    sums.at[3] = plus(plus(plus(term(0), 1), 2), 3);
+    PO_EACH(j, 3) sums.at[2 - j] = plus(sums.at[3 - j], -1 - j);
+    float after = 0;
+    PO_EACH(j, 3) after = j ? plus(after, 4 + j) : term(4), sums.at[1 + j] += after;
+    add_pair(4);
+    return sums;
+  }
+  PO_EACH(c, 4) sums.at[c] = term(c);
   add_pair(1), add_pair(2);
-  if (back > 2 || ahead > 2) add_pair(3), add_pair(4);
+  if (greater(back, ahead) > 2) add_pair(3), add_pair(4);
   return sums;
 }
 
