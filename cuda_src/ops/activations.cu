@@ -32,9 +32,28 @@ struct SineAndCosine {
 namespace po::cuda {
 
 template <class T>
+struct ActivationMath : ScalarMath<T> {};
+
+template <>
+struct ActivationMath<float> : ScalarMath<float> {
+  // Right for x <= 0, which is all that the ELU keeps, and so half as long as the library's.
+  // With x = n log(2) + r, it is 2**n * expm1(r) + (2**n - 1).
+  static PO_DEVICE float expm1(float x) {
+    // Adding this rounds to a whole number, and leaves 2**n's exponent in the lowest bits.
+    constexpr float kRounder = (3 << 22) + 127;
+    x = fmax(x, -30.f);
+    const float rounded = fma(x, 1.44269504f, kRounder), n = rounded - kRounder;
+    const float r = fma(n, -1.42860677e-6f, fma(n, -0.693145752f, x));
+    const float power = __int_as_float(reinterpret_cast<const unsigned&>(rounded) << 23);
+    const float series = horner<float>(r, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5);
+    return fma(power, fma(series, r * r, r), power - 1);
+  }
+};
+
+template <class T>
 __global__ void __launch_bounds__(kThreads)
     apply_activation(const __grid_constant__ Activate<T> a) {
-  activations::with_formula<T, T, ScalarMath<T>>(a.function, [&](auto formula) {
+  activations::with_formula<T, T, ActivationMath<T>>(a.function, [&](auto formula) {
     const auto value = [&](T x) { return formula.value(x); };
     const auto gradient = [&](T x, T dy) { return formula.gradient(x, dy); };
     for_each_pack<T>(a.size, a.aligned, [&](const PackAt<T>& at) {

@@ -18,14 +18,30 @@ struct Gelu {
 }  // namespace po::cuda
 
 #ifdef __CUDACC_RTC__
+#include "cuda_src/ops/approximate.cuh"
 #include "cuda_src/ops/elementwise.cuh"
 
 namespace po::cuda {
 
+// gelu::value's exact form, without the range checks of a full division and exponential. The
+// divisor is from 4 to 44, and the exponent's rounding costs less than that of x itself does.
+PO_DEVICE float exact_gelu(float x) {
+  constexpr float kHalfLog2E = 0.721347520444481704;
+  const float a = fabs(x) > 40 ? 40 : fabs(x), rough = quick_reciprocal(a + 4);
+  const float inverse = fma(fma(-(a + 4), rough, 1.f), rough, rough);
+  const float scaled = scaled_normal_tail<float>((a - 4) * inverse) * inverse;
+  return fma(-a * scaled, quick_exp2(-kHalfLog2E * a * a), fmax(x, -0.f));
+}
+
 template <gelu::Form form, class T>
 PO_DEVICE void gelu_in_form(const Gelu<T>& a) {
   const auto power = [](T exponent) -> T { return exp(exponent); };
-  const auto value = [&](T x) { return gelu::value<form, T>(x, power); };
+  const auto value = [&](T x) -> T {
+    if constexpr (form == gelu::Form::kExact && kSame<T, float>)
+      return exact_gelu(x);
+    else
+      return gelu::value<form, T>(x, power);
+  };
   const auto gradient = [&](T x, T dy) { return dy * gelu::slope<form, T>(x, power); };
   for_each_pack<T>(a.size, a.aligned, [&](const PackAt<T>& at) {
     const auto x = at.load(a.x);
