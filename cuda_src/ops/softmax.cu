@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   KeptRow row({work, team, scratch, index, origin, a.inner.value}, a.layout,
               reinterpret_cast<float*>(tile));
   row.load();
-  softmax::compute(work.formula, row);
+  row.compute();
   if (!softmax::gives_loss(work.formula)) row.store();
 }
 
@@ -91,8 +91,7 @@ __global__ void __launch_bounds__(kRowBlock<N>, N == 1 ? 2 : 1)
        first += i64(gridDim.x) * team.teams) {
     const i64 row = first + team.own;
     const i64 origin = row / a.inner * a.inner.value * (work.classes - 1) + row;
-    softmax::compute(work.formula,
-                     PassedRow<T, N>{{work, team, scratch, row, origin, a.inner.value}});
+    PassedRow<T, N>{{work, team, scratch, row, origin, a.inner.value}}.compute();
   }
 }
 

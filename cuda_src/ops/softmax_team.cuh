@@ -100,6 +100,11 @@ struct TeamRow {
     return reduce(f, -infinity<T>(), [](T p, T q) { return fmax(p, q); });
   }
 
+  PO_DEVICE void compute() const {
+    if (work.formula >= softmax::Formula::kSparseLossGrad) return labelled_gradient();
+    softmax::compute(work.formula, elements());
+  }
+
   const SoftmaxWork<T>& work;
   const softmax::Labelling<T>& labelling;
   const Team<kBlock> team;
@@ -112,6 +117,41 @@ struct TeamRow {
 
  private:
   PO_DEVICE const Elements& elements() const { return static_cast<const Elements&>(*this); }
+
+  // What softmax::compute does for a sparse loss's gradient, with less work for each class. Only
+  // the label's gradient needs care for its digits, so it is made once for the row.
+  PO_DEVICE void labelled_gradient() const {
+    const Elements& row = elements();
+    const auto add = [](T p, T q) { return p + q; };
+    const T logit = at_label(), weight = upstream();
+    const T most = max([&](const auto& at) { return row.first(at); });
+    const bool with_loss = work.formula == softmax::Formula::kSparseLossGradAndLoss;
+    T picked = labelling.own == 0 ? 0 : labelling.own * (logit - most);
+    if (with_loss && labelling.shared != 0) {
+      picked += labelling.shared * sum([&](const auto& at) { return row.first(at) - most; });
+    }
+    T maxima = 0, others = 0;
+    row.each([&](const auto& at) {
+      const T shifted = row.first(at) - most, power = exp(shifted);
+      row.write(at, power);
+      if (shifted == 0) maxima += 1;
+      if (shifted != 0) others += power;
+    });
+    maxima = team.reduce(maxima, scratch, add);
+    const T rest = (maxima - 1) + team.reduce(others, scratch, add);
+    const T total = 1 + rest, scale = 1 / total;
+    if (with_loss) write_loss(unless_ignored(log(total) + (rest - (total - 1)) * scale - picked));
+    if (ignored) return row.each([&](const auto& at) { row.write(at, 0); });
+
+    const T target = labelling.own + labelling.shared;
+    const T own = ((exp(logit - most) - target) - target * rest) * scale * weight;
+    const T factor = valid ? scale * weight : not_a_number<T>();
+    const T offset = labelling.shared == 0 ? 0 : labelling.shared * weight;
+    row.each([&](const auto& at) {
+      const T other = row.written(at) * factor - offset;
+      row.write(at, row.is_label(at) ? own : other);
+    });
+  }
 
   template <class F, class Combine>
   PO_DEVICE T reduce(const F& f, T value, const Combine& combine) const {
