@@ -39,7 +39,7 @@ def planted(body, n=0):
         return address >> 40 << 40, VALUES.view(np.uint8).copy()
 
     counts, traffic = measures.measure(cubin, launch, fetch, dict.fromkeys([X, Y], VALUES.nbytes))
-    return measures.verdict("planted", cubin, counts), counts, traffic
+    return measures.verdict(cubin, counts), counts, traffic
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,18 @@ def test_counts_each_turn_of_a_loop_and_the_lanes_that_idle_in_it():
     assert issued[-1] <= counts.instructions / COUNT <= issued[-1] + 10
 
 
+def test_only_products_of_data_make_a_launch_bound_by_arithmetic():
+    loop = """const float v = x[i], w = i %% 4 < n ? v * 0.01f : 0;
+        float sum = v;
+        _Pragma("unroll") for (int k = 0; k < 50; ++k) sum = sum * %s + v;
+        y[i] = sum;"""
+    for factor, n, expected in [("w", 4, 50), ("w", 3, 37.5), ("0.3f", 4, 0)]:
+        verdict, counts, _ = planted(loop % factor, n)
+        assert counts.multiply_adds / COUNT == pytest.approx(expected, abs=1)
+        # A thread moves 8 bytes, for which the aim allows 40 instructions.
+        assert (verdict == "exempt: arithmetic") == (expected > 40)
+
+
 def test_computes_what_the_source_says():
     _, _, traffic = planted(
         """__shared__ float scratch[kThreads];
@@ -99,7 +111,11 @@ def test_an_unknown_instruction_is_not_guessed_at():
 @pytest.mark.slow
 def test_the_command_finds_the_bytes_that_the_arrays_have():
     command = [sys.executable, "-m", "tests.cuda_measure", "silu", "softmax:16384x128"]
-    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
-    rows = [line.strip("| ").split(" | ") for line in lines[4:]]
+    tables = subprocess.check_output(command, cwd=ROOT, text=True).split("\n\n")[1:]
+    rows, families = ([r.strip("| ").split(" | ") for r in t.splitlines()[2:]] for t in tables)
     expected = [4e-6 * size * arrays for size in (32 * 64 * 768, 16384 * 128) for arrays in (2, 3)]
     assert sorted(float(row[3]) for row in rows) == pytest.approx(sorted(expected), rel=0.05)
+    for family, own in zip(families, [rows[:2], rows[2:]], strict=True):
+        least, most = sorted((row[4] for row in own), key=float)
+        met = sum(row[-1] == "met" for row in own)
+        assert [*family[1:3], family[4]] == ["2", str(met), f"{least} to {most}"]

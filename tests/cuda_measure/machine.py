@@ -50,6 +50,7 @@ class Machine:
         self.alive = thread < prod(launch.block)
         self.waiting: dict[int, Lanes] = {0: self.alive}  # By the address of their next step.
         self.members: dict[str, Lanes] = {}  # Of each point of reconvergence.
+        self.multiply_adds = 0
 
     def run(self) -> int:
         """Returns the thread-instructions issued: 32 for each step of a warp, however few act."""
@@ -106,6 +107,8 @@ class Machine:
         if not r.active.any() or "DIV" in modifiers:
             pass
         elif opcode in OPERATIONS:
+            if opcode == "FFMA":
+                self._count_multiply_adds(*operands[1:3])
             OPERATIONS[opcode](r, modifiers, *operands)
         elif opcode in ("LDG", "LD", "LDS", "LDL", "LDC", "ULDC"):
             self._load(opcode, modifiers, *operands)
@@ -122,6 +125,12 @@ class Machine:
         elif opcode not in WITHOUT_EFFECT or "RED" in modifiers:
             raise NotMeasured(f"unknown instruction {'.'.join([opcode, *modifiers])}")
         self._send(after, threads)
+
+    def _count_multiply_adds(self, *factors: str) -> None:
+        """A literal factor is a function's coefficient, and a zero is padding or an idle slot."""
+        if all("R" in factor for factor in factors):
+            a, b = map(self.r.real, factors)
+            self.multiply_adds += np.count_nonzero(self.r.active & (a != 0) & (b != 0))
 
     def _jump(self, opcode: str, operands: list[str], after: int) -> None:
         r = self.r

@@ -16,7 +16,6 @@ SAMPLED_BLOCKS = 8
 MOST_INSTRUCTIONS, LEAST_WIDE_SHARE, MOST_SECTORS = 5, 0.75, 1.5
 # An H100 moves this much in a tenth of a microsecond, so that the launch itself is the cost.
 SMALL_BYTES = 300_000
-BOUND_BY_ARITHMETIC = re.compile(r"^(conv_product|conv_stem|product|attend)")
 
 
 class Counts(NamedTuple):
@@ -28,10 +27,20 @@ class Counts(NamedTuple):
     loaded_wide: float
     sectors: float
     least_sectors: float
+    multiply_adds: float
 
     @property
     def per_byte(self) -> float:
         return self.instructions / max(self.bytes_to_move, 1)
+
+    @property
+    def multiply_add_share(self) -> float:
+        return self.multiply_adds / max(self.instructions, 1)
+
+    @property
+    def is_bound_by_arithmetic(self) -> bool:
+        """Whether the multiply-adds alone are more than the aim allows."""
+        return self.multiply_adds > MOST_INSTRUCTIONS * self.bytes_to_move
 
     @property
     def wide_share(self) -> float:
@@ -59,8 +68,10 @@ def measure(
     """`given` has the start and size of each allocation that the argument points into."""
     blocks = sample(prod(launch.grid), count)
     traffic, scale = Traffic(fetch, len(blocks)), prod(launch.grid) / len(blocks)
-    issued = Machine(disassemble(cubin.image, cubin.symbol), launch, blocks, traffic).run()
+    machine = Machine(disassemble(cubin.image, cubin.symbol), launch, blocks, traffic)
+    issued = machine.run()
     seen = traffic.loaded, traffic.loaded_wide, traffic.sectors, traffic.least_sectors
+    seen += (machine.multiply_adds,)
     moved = traffic.bytes_to_move(scale, given)
     return Counts(scale * issued, moved, *(scale * number for number in seen)), traffic
 
@@ -79,10 +90,10 @@ def spilled_bytes(cubin: Cubin) -> int:
     return _reported(cubin, "bytes spill stores")
 
 
-def verdict(name: str, cubin: Cubin, counts: Counts, launches: int = 1) -> str:
+def verdict(cubin: Cubin, counts: Counts, launches: int = 1) -> str:
     if spilled_bytes(cubin):
         return "MISSED: spills"
-    if BOUND_BY_ARITHMETIC.search(name):
+    if counts.is_bound_by_arithmetic:
         return "exempt: arithmetic"
     if counts.bytes_to_move < SMALL_BYTES * launches:
         return "exempt: small"

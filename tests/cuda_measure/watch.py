@@ -16,13 +16,15 @@ import numpy as np
 from pytensor_ops.cuda import _device, _kernels
 from pytensor_ops.cuda._nvrtc import Cubin
 from tests.cuda_measure.machine import Launch
-from tests.cuda_measure.measures import BOUND_BY_ARITHMETIC, Counts, measure
+from tests.cuda_measure.measures import Counts, measure
 from tests.cuda_measure.sass import NotMeasured
 from tests.cuda_measure.traffic import Traffic
 from tests.support import gpu
 
 # The simulator runs a launch of up to this many instructions, whatever it computes.
 CHEAP = 5e7
+# It skips these even where their instructions could not be counted.
+COSTLY = re.compile(r"^(conv_product|conv_stem|product|attend)")
 # An array of up to this size may list a launch's other arrays.
 MOST_TABLE_BYTES = 1 << 16
 UNWRITTEN = 0xFF
@@ -168,7 +170,7 @@ class Watcher:
                 self._records[key] = Record(name, cubin, counts, skip)
                 self._unchecked = None if skip else (self._records[key], traffic)
             except NotMeasured as reason:
-                skip = bool(BOUND_BY_ARITHMETIC.search(name))
+                skip = bool(COSTLY.search(name))
                 self._records[key] = Record(name, cubin, reason, skip)
         record = self._records[key]
         record.launches += 1
