@@ -64,7 +64,7 @@ PO_DEVICE double sum_planes(const SumByChannel<T>& a, I channel, I item, I end) 
   double sum = 0;
 #pragma unroll 4
   for (I left = (end - item + a.rows - 1) >> a.rows_bits; left > 0; --left) {
-    const Unsigned<I> pack = Ragged ? at & -N : at, place = within + pack - at;
+    const Unsigned<I> pack = Ragged ? at - at % N : at, place = within + pack - at;
     Pack<T, N> terms{};
     if (!Ragged || I(pack) < in_whole_packs) terms = load_pack<N>(a.x + pack);
     PO_EACH(k, N) sum += !Ragged || place + k < Unsigned<I>(inner) ? terms.at[k] : 0;
