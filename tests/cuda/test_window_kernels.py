@@ -150,6 +150,17 @@ def test_cropping(rng, shape, patch, scales, is_split, varied):
         USUAL.check(*pair, x, location, scale)
 
 
+def test_a_lone_normalized_pixel_has_no_slope(rng):
+    x, geometry = (
+        rng.standard_normal((1, 8, 1, 1), dtype="float32"),
+        np.float32([[[40, 2], [0.05, 30]]]),
+    )
+    build = partial(po.attention_crop, patch_shape=9, normalize=True)
+    values, dy = (x, geometry[:, 0], geometry[:, 1]), np.ones((1, 8, 9, 9), "float32")
+    for y, _, *slopes in USUAL.run_pass(build, *values, upstream=dy):
+        assert y.any() and not np.any(slopes)
+
+
 def test_a_volume_is_not_read_beyond_the_reach(rng):
     x = rng.standard_normal((1, 2, 20, 6, 8), dtype="float32")
     geometry = np.float32([[9.5, 3, 4]]), np.ones((1, 3), "float32")

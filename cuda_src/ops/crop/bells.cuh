@@ -1,7 +1,7 @@
 // The cropper's weights in float32. One costs four instructions, so none is ever stored.
 //
 // A row of weights is gain * g, with g = 2^(-v * v) and v linear in the pixel. Its derivatives are
-// sums of g, g * v and g * v * k, where k is the distance from the row's anchor. So a kernel sums
+// sums of g, g * k and g * k * k, where k is the distance from the row's anchor. So a kernel sums
 // those three moments, and converts them once for each row.
 #pragma once
 
@@ -27,11 +27,13 @@ PO_DEVICE float bell_at(float v) {
 // One row of weights, which holds the pixels [begin, end).
 struct __align__(16) Bell {
   int begin;
-  float anchor, v;  // A pixel near the centre, so that float32 is precise enough, and its v.
+  // The pixel of most weight, and its v. Counting from there keeps float32 precise enough, even
+  // where normalising cancels all that a row's derivatives have in common.
+  float anchor, v;
   float gain;
   int end;
   // The derivatives' factors that differ from row to row.
-  float location_by_g, scale_by_g, scale_by_gv;
+  float location_by_g, scale_by_g, scale_by_gk;
 };
 
 // It follows a table's last row, and stops every search.
@@ -55,9 +57,8 @@ struct Lens {
 
   template <int Count>
   PO_DEVICE void moments(const Bell& row, float k, float (&terms)[Count]) const {
-    const float v = fma(k, step, row.v);
-    terms[0] = bell_at(v);
-    if constexpr (Count > 1) terms[1] = terms[0] * v, terms[2] = terms[1] * k;
+    terms[0] = bell_at(fma(k, step, row.v));
+    if constexpr (Count > 1) terms[1] = terms[0] * k, terms[2] = terms[1] * k;
   }
 
   // Turns sums of the moments into sums of the weights, and of their derivatives by location and
@@ -65,10 +66,9 @@ struct Lens {
   template <int Count>
   PO_DEVICE void convert(const Bell& row, float (&sums)[Count]) const {
     if constexpr (Count > 1) {
-      const float by_gvk = scale <= 1 ? float(-2 / kBellUnit) * row.gain : 0;
-      const float by_gv = float(1 / (kBellUnit * kBellUnit)) * step * row.gain;
-      sums[2] = row.scale_by_g * sums[0] + row.scale_by_gv * sums[1] + by_gvk * sums[2];
-      sums[1] = row.location_by_g * sums[0] + by_gv * sums[1];
+      const float by_gkk = scale <= 1 ? float(-2 / kBellUnit) * step * row.gain : 0;
+      sums[2] = row.scale_by_g * sums[0] + row.scale_by_gk * sums[1] + by_gkk * sums[2];
+      sums[1] = row.location_by_g * sums[0] + location_by_gv(row) * step * sums[1];
     }
     sums[0] *= row.gain;
   }
@@ -83,7 +83,7 @@ struct Lens {
     if (row.begin >= row.end) return row;
     const bool zoomed_out = scale <= 1;
     const double offset = j - edge.middle, centre = edge.location + offset * edge.step;
-    row.anchor = rint(fmin(fmax(float(centre), float(row.begin)), float(row.end)));
+    row.anchor = rint(fmin(fmax(float(centre), float(row.begin)), float(row.end - 1)));
     const double distance = row.anchor - edge.location;
     row.v = 2 * kBellUnit *
             (zoomed_out ? edge.scale * distance - offset : distance - offset * edge.step);
@@ -99,14 +99,17 @@ struct Lens {
       row.gain = sums[0] > 0 ? 1 / sums[0] : 0;
     }
     if constexpr (Slopes) {
+      // The derivative of v by scale is 2 * kBellUnit * pull, to which zooming out adds k.
       const double pull = zoomed_out ? distance : offset * edge.step * edge.step;
-      row.scale_by_gv = -2 / kBellUnit * row.gain * pull;
+      const double factor = -2 / kBellUnit * row.gain;
+      row.scale_by_gk = factor * (pull * step + (zoomed_out ? row.v : 0));
       if (crop.normalize) {
         // The row's sum is constant, so its derivatives are 0.
         convert(row, sums);
         row.location_by_g = -row.gain * sums[1], row.scale_by_g = -row.gain * sums[2];
-      } else if (zoomed_out) {
-        row.scale_by_g = kDensity;
+      } else {
+        row.location_by_g = location_by_gv(row) * row.v;
+        row.scale_by_g = factor * pull * row.v + (zoomed_out ? kDensity : 0);
       }
     }
     return row;
@@ -142,6 +145,9 @@ struct Lens {
   float location = 0, scale = 1, step;  // `step` is what a pixel adds to v.
 
  private:
+  PO_DEVICE float location_by_gv(const Bell& row) const {
+    return float(1 / (kBellUnit * kBellUnit)) * step * row.gain;
+  }
   PO_DEVICE float row_at(int pixel) const {
     return fma(scale, pixel - location, 0.5f * (crop.patch[axis].value - 1));
   }

@@ -95,16 +95,19 @@ struct Cropper {
       if (taps == 0 && (Slopes || !is_first)) continue;
       const float* const from = stage + line * a.width + (begin - left);
       float sums[kCropAcross][kSets] = {}, by_y[kCropAcross][2] = {}, k = begin - row.anchor;
+      const auto add_taps = [&](bool has_y) {
 #pragma unroll 4
-      for (unsigned x = 0; x < taps; ++x, ++k) {
-        float terms[kSets];
-        lens.x.moments(row, k, terms);
-        PO_EACH(l, kCropAcross) {
-          const float* const value = from + l * a.width + x;
-          PO_EACH(m, kSets) sums[l][m] += terms[m] * *value;
-          PO_EACH(m, kSets - 1) by_y[l][m] += terms[0] * value[(m + 1) * each_stage];
+        for (unsigned x = 0; x < taps; ++x, ++k) {
+          float terms[kSets];
+          lens.x.moments(row, k, terms);
+          PO_EACH(l, kCropAcross) {
+            const float* const value = from + l * a.width + x;
+            PO_EACH(m, kSets) sums[l][m] += terms[m] * *value;
+            if (has_y) PO_EACH(m, 2) by_y[l][m] += terms[0] * value[(m + 1) * each_stage];
+          }
         }
-      }
+      };
+      Slopes&& lens.y.exists() ? add_taps(true) : add_taps(false);
       PO_EACH(l, kCropAcross) {
         if (line + l >= lines) break;
         const i64 at = corner + ((line + l) * patch_width + i);
