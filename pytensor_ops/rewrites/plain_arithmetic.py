@@ -94,7 +94,9 @@ def _reach_of(node: Apply) -> int | None:
 
 def _cancels(node: Apply) -> bool:
     """As in (w + g) - w, which is how pytensor-ml passes a gradient on. It would round g away."""
-    first = node.inputs[0].owner if isinstance(_scalar_op(node), ps.Sub) else None
+    if not isinstance(_scalar_op(node), ps.Sub):
+        return False
+    first = node.inputs[0].owner
     return isinstance(_scalar_op(first), ps.Add | ps.Sub) and node.inputs[1] in first.inputs
 
 

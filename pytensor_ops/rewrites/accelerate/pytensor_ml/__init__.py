@@ -73,7 +73,7 @@ def _replacements(fgraph: FunctionGraph, node: Apply, linker: str) -> Replacemen
     is_linear = formula is products.linear
     if is_linear and linker not in ("cuda", "native"):
         return {}  # There po_matmul decides for all of a function's products, also inside Ops.
-    outputs, new = formula(op, *node.inputs), {}
+    outputs, new = formula(op, *node.inputs), Replacements()
     for found in gradients_of(fgraph, node):
         new |= products.linear_gradient(found) if is_linear else differentiated(formula, op, found)
     return new | dict(zip(node.outputs, outputs, strict=True))

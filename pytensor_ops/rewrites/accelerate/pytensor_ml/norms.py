@@ -14,8 +14,8 @@ def _operands(x: TensorVariable, *vectors: TensorVariable) -> list[TensorVariabl
     return list(promote(x, *vectors))
 
 
-def batch_norm(op: Any, x: TensorVariable, *affine: TensorVariable) -> list[TensorVariable]:
-    x, *affine = _operands(x, *affine)
+def batch_norm(op: Any, *inputs: TensorVariable) -> list[TensorVariable]:
+    x, *affine = _operands(*inputs)
     y = norm.batch_norm(x, *affine[::-1], epsilon=op.epsilon, channels_last=True)
     return [y, *norm.batch_statistics(x, channels_last=True)]
 
