@@ -40,8 +40,9 @@ void walk_planes(SumByChannel<T>& a, i64 outer, i64 channels, i64 inner) {
   const i64 lead = N - std::gcd(inner, N);
   a.packs = ceil_div(lead + inner, N), a.items = outer * a.packs;
   a.narrow_packs = divisor<int>(std::min(a.packs, kMostIntElements));
-  // A small array needs more threads to keep the card busy, so each gets half the items.
-  const bool small = channels * a.items < kEnoughBlocks * kThreads * kLeastItems / 2;
+  // A small array needs more threads to keep the card busy, so each gets half the items. Ragged
+  // planes have too much fixed work for that.
+  const bool small = lead == 0 && channels * a.items < kEnoughBlocks * kThreads * kLeastItems / 2;
   a.rows = 1 << bits_for(a.items / (small ? kLeastItems : 2 * kLeastItems), kThreads);
   a.width_bits = __builtin_ctz(kThreads / a.rows);
   a.inner_step = a.rows % a.packs * N, a.carry_step = channels * inner - a.packs * N;
