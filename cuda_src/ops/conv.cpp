@@ -250,7 +250,8 @@ void convolve_layer(Session& session, const Problem& p, Direction direction,
     if (narrow && is_depthwise(p) && suits_strips(p)) {
       return convolve_by_strips(session, p, direction, arrays);
     }
-    if (narrow && is_depthwise(p) && convolve_by_tiles(session, p, direction, arrays)) return;
+    const bool may_be_tiled = narrow && (is_depthwise(p) || overrides.conv_tile < 0);
+    if (may_be_tiled && convolve_by_tiles(session, p, direction, arrays)) return;
     const bool may_be_stem = narrow && !is_depthwise(p) && overrides.conv_tile < 0;
     if (may_be_stem && convolve_stem(session, p, direction, arrays)) return;
   }

@@ -82,6 +82,13 @@ def test_tiles(rng, x, size, options):
         check(rng, False, x, (x[1], 1, *size), groups=x[1], **options)
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 3), (3, 2), (4, 4)])
+def test_tiles_with_several_channels_in_a_group(rng, inputs, outputs):
+    x, w = (3, 2 * inputs, 30, 37), (2 * outputs, inputs, 3, 5)
+    with launching("depthwise_tiled", "depthwise_tiled_weight"):
+        check(rng, False, x, w, groups=2, padding=1, flip=inputs == 3)
+
+
 @pytest.mark.parametrize(("size", "kernel"), [(3, "strips"), (6, "tiled")])
 def test_an_infinity_reaches_only_the_sums_that_read_it(size, kernel):
     x, w = inputs = symbols(values := np.ones((2, 1, 1, 7, 7), "float32"))

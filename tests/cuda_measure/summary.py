@@ -13,7 +13,7 @@ FAMILIES = {
     "copies and generated kernels": r" (map|reduce|gather_|commit)",
     "a bias's gradient, split sums": r" sum_by_channel",
     "a convolution's epilogue": r" finish_conv",
-    "depthwise convolution": r" depthwise",
+    "depthwise and narrowly grouped convolution": r" depthwise",
     "convolution": r"^convolution",
     "norms": r"^\w+_norm:",
     "padding, resizing": r"^(pad|resize):",

@@ -53,18 +53,14 @@ PO_DEVICE void correlate(Square& sums, Lines image, Lines filter, int rows, int 
 PO_DEVICE float* staged_source() { return dynamic_shared<float>() + 4; }
 
 struct BlockTile {
-  PO_DEVICE explicit BlockTile(const TiledConv& p) : p(p), part(blockIdx.x) {
-    channel = peel(part, p.channels);
-    int rest = part;
+  PO_DEVICE explicit BlockTile(const TiledConv& p) : p(p) {
+    int rest = blockIdx.x;
+    channel = peel(rest, p.channels);
     left = peel(rest, p.across) * p.tile_width, top = peel(rest, p.down) * p.tile_height;
     sample = rest * p.samples, samples = lesser(p.samples, p.batch - sample);
   }
 
-  PO_DEVICE int plane(int own_sample) const {
-    return (sample + own_sample) * p.channels.value + channel;
-  }
-
-  PO_DEVICE void stage(const TiledSource& from, float* to) const {
+  PO_DEVICE void stage(const TiledSource& from, int from_channel, float* to) const {
     const int count = samples * from.rows.value * from.packs.value;
 #pragma unroll 2
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
@@ -73,8 +69,8 @@ struct BlockTile {
       const int y = top + from.top + peel(own_sample, from.rows);
       Pack<float, 4> values{};
       if (is_below(y, from.height) && is_below(x, from.width)) {
-        const float* const at =
-            from.data + ((plane(own_sample) * from.height + y) * from.width + x);
+        const int plane = (sample + own_sample) * from.channels + from_channel;
+        const float* const at = from.data + ((plane * from.height + y) * from.width + x);
         if (from.packed) {
           values = load_pack<4>(at);
         } else {
@@ -91,7 +87,7 @@ struct BlockTile {
   }
 
   const TiledConv& p;
-  int part, channel, sample, samples, top, left;
+  int channel, sample, samples, top, left;
 };
 
 __global__ void __launch_bounds__(kThreads, 2)
@@ -100,28 +96,36 @@ __global__ void __launch_bounds__(kThreads, 2)
   const BlockTile tile(p);
   float* const filter = dynamic_shared<float>() + p.second_words;
   const int pitch = a.filter_pitch.value;
-  tile.stage(p.source, staged_source() - p.phase);
-#pragma unroll 1
-  for (int i = threadIdx.x; i < p.filter_height * pitch; i += blockDim.x) {
-    int row = i;
-    const int column = peel(row, a.filter_pitch), tap = row * p.filter_width + column;
-    if (column >= p.filter_width) continue;
-    filter[i] = a.filter[p.w_origin + tile.channel * p.w_channel + tap * p.w_tap];
-  }
-  __syncthreads();
-
-  int sample = threadIdx.x;
+  int sample = threadIdx.x, group = tile.channel;
   const int column = kSquare * peel(sample, a.across), row = kSquare * peel(sample, a.down);
   const int columns = p.width - tile.left - column, rows = p.height - tile.top - row;
-  if (sample >= tile.samples || columns <= 0 || rows <= 0) return;
+  const bool has_square = sample < tile.samples && columns > 0 && rows > 0;
+  const int own_target = peel(group, p.targets), first_source = group * p.sources.value;
+  int weights = p.w_origin + own_target * p.w_target +
+                first_source * p.targets.value * p.filter_height * p.filter_width;
   Square sums = {};
 #pragma unroll 1
-  for (int j = 0; j < p.filter_width; j += 4) {
-    correlate(sums, tile.source_at(sample, row, column + j), {filter + j, pitch}, p.filter_height,
-              p.filter_width - j);
+  for (int source = 0; source < p.sources.value; ++source, weights += p.w_source) {
+    if (source > 0) __syncthreads();
+    tile.stage(p.source, first_source + source, staged_source() - p.phase);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < p.filter_height * pitch; i += blockDim.x) {
+      int tap_row = i;
+      const int tap_column = peel(tap_row, a.filter_pitch),
+                tap = tap_row * p.filter_width + tap_column;
+      if (tap_column < p.filter_width) filter[i] = a.filter[weights + tap * p.w_tap];
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int j = 0; has_square && j < p.filter_width; j += 4) {
+      correlate(sums, tile.source_at(sample, row, column + j), {filter + j, pitch}, p.filter_height,
+                p.filter_width - j);
+    }
   }
+  if (!has_square) return;
 
-  const int first = (tile.plane(sample) * p.height + tile.top + row) * p.width + tile.left + column;
+  const int plane = (tile.sample + sample) * p.channels.value + tile.channel;
+  const int first = (plane * p.height + tile.top + row) * p.width + tile.left + column;
   // Calls body(its offset, its first sum, a Pack of its size) for each pack within the result.
   const auto for_each_pack = [&](const auto& body) {
     PO_EACH(r, kSquare) {
@@ -154,8 +158,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   const TiledConv& p = a.conv;
   const BlockTile tile(p);
   float* const dy = dynamic_shared<float>() + p.second_words;
-  tile.stage(p.source, staged_source() - p.phase);
-  tile.stage(a.dy, dy);
+  int target = tile.channel;
+  const int own_source = peel(target, p.sources);
+  tile.stage(p.source, target / p.targets * p.sources.value + own_source,
+             staged_source() - p.phase);
+  tile.stage(a.dy, target, dy);
   __syncthreads();
 
   int team = threadIdx.x;
@@ -185,9 +192,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       store_pack(filters + team * size + (tap_row + r) * pitch + tap_column, line);
   }
   __syncthreads();
-  float* const dw = a.result +
-                    i64{tile.part} * p.channels.value * p.filter_height * p.filter_width +
-                    (p.w_origin + tile.channel * p.w_channel);
+  float* const dw = a.result + blockIdx.x * i64{p.filter_height * p.filter_width} + p.w_origin;
 #pragma unroll 1
   for (int i = threadIdx.x; i < p.filter_height * pitch; i += blockDim.x) {
     const int row = i / kSquare / a.across, column = i - row * pitch;

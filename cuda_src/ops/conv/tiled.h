@@ -1,4 +1,5 @@
-// Depthwise convolution in float32 by filters of any size, with a stride and a dilation of 1.
+// Convolution in float32 with one or a few channels in each group, by filters of any size, with a
+// stride and a dilation of 1.
 #pragma once
 
 #include "cuda_src/ops/conv/depthwise.h"
@@ -12,14 +13,15 @@ inline constexpr int kSquare = 4;
 // whatever lies outside the image.
 struct TiledSource {
   const float* data;
-  int height, width;
+  int channels, height, width;
   int top, left;  // Where the first tile's part begins, perhaps outside. `left` starts a pack.
   Divisor<int> rows, packs;
   bool packed;  // Whether the image's rows are aligned packs.
 };
 
 // The target is the result, or for the weight gradient dy. A block takes one tile of it in a few
-// samples of one channel.
+// samples of one channel. For the weight gradient, each pair of an output and an input channel
+// counts as a channel.
 struct TiledConv {
   TiledSource source;
   int phase;           // The columns that the source's part has before the tile's first tap.
@@ -28,7 +30,8 @@ struct TiledConv {
   int tile_height, tile_width;
   Divisor<int> channels, across, down;  // Blocks along each axis.
   int filter_height, filter_width;
-  int w_origin, w_channel, w_tap;
+  Divisor<int> sources, targets;  // Channels in a group.
+  int w_origin, w_source, w_target, w_tap;
   int second_words;  // Where in shared memory the filter, or dy, starts.
 };
 
@@ -57,8 +60,7 @@ struct TiledWeight {
 };
 
 #ifndef __CUDACC_RTC__
-// For a layer that `is_depthwise`. Returns false, having done nothing, if these kernels do not
-// suit.
+// Returns false, having done nothing, if these kernels do not suit the layer.
 bool convolve_by_tiles(Session&, const conv::Problem&, Direction, const Operands<float>&);
 #endif
 
