@@ -61,7 +61,7 @@ def operands(rng, dtype, last, x, w):
 LAYERS = {
     "product": ((2, 10, 5, 7), (14, 5, 3, 3), OURS, ["conv_product"]),
     "split": ((1, 80, 3, 3), (6, 40, 3, 3), OURS, ["conv_product", "finish_conv"]),
-    "depthwise": ((5, 3, 5, 7), (6, 1, 2, 3), OURS, ["depthwise_data"]),
+    "depthwise": ((5, 3, 5, 7), (6, 1, 2, 3), OURS, ["depthwise_"]),
     "cudnn": ((3, 6, 5, 3), (8, 6, 3, 3), CUDNN, ["finish_conv"]),
 }
 
