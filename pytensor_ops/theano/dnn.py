@@ -13,6 +13,7 @@ from pytensor_ops.ops._arguments import Arguments, Ints
 from pytensor_ops.ops._window import Padding
 from pytensor_ops.ops.pool import max_pool2d, max_pool3d
 from pytensor_ops.theano import bn, nnet, pool
+from pytensor_ops.theano._arguments import variables_in
 from pytensor_ops.theano.configuration import uses_cuda
 
 __all__ = [
@@ -110,8 +111,9 @@ def dnn_pool(
     mode: str = "max",
     pad: Ints | None = None,
 ) -> TensorVariable:
-    """Pool whole windows. Unlike in `pool_2d`, `stride` is 1 by default, and one maximum of a tie
-    takes the gradient.
+    """Pool whole windows. Unlike in `pool_2d`, `stride` is 1 by default.
+
+    One maximum of a tie takes the gradient. With a symbolic window each does, as in `pool_2d`.
 
     Examples
     --------
@@ -121,9 +123,9 @@ def dnn_pool(
     """
     x = Arguments("dnn_pool").tensor("img", img, [4, 5], "(batch, channels, *spatial)")
     stride, pad = 1 if stride is None else stride, 0 if pad is None else pad
-    if mode in ("max", "max_deterministic"):
+    mode = {"average": "average_inc_pad", "max_deterministic": "max"}.get(mode, mode)
+    if mode == "max" and not variables_in(ws, stride, pad):
         return (max_pool2d if x.ndim == 4 else max_pool3d)(x, ws, stride=stride, padding=pad)
-    mode = "average_inc_pad" if mode == "average" else mode
     return (pool.pool_2d if x.ndim == 4 else pool.pool_3d)(x, ws, True, stride, pad, mode)
 
 

@@ -51,6 +51,9 @@ def test_dnn_pool_steps_by_one(theano, rng):
         pool(x, (3, 3), pad=(1, 1)).eval(), reference.max_pool(x, 3, stride=1, padding=1)[0]
     )
     assert_allclose(pool(x, (2, 2), mode="average").eval(), reference.avg_pool(x, 2, stride=1)[0])
+    with pytest.warns(UserWarning, match="pooled by indexing"):
+        y = pool(x, (size := theano.tensor.lscalar(), 2))
+    assert_allclose(y.eval({size: 3}), reference.max_pool(x, (3, 2), stride=1)[0])
 
 
 @pytest.mark.parametrize("mode", ["max", "sum", "average_inc_pad", "average_exc_pad"])
