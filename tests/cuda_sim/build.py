@@ -72,6 +72,11 @@ def driver():
     return library("libcuda.so.1", depends, build)
 
 
+def language():
+    """All of the simulator that a kernel's code depends on, so that any driver build can run it."""
+    return [(HERE / name).read_text() for name in ("cuda_language.h", "threads.h")]
+
+
 def kernel_flags(check, level):
     flags = [*KERNEL_FLAGS, *(CHECKS[check] if check else [level]), "-fPIC"]
     # Generated kernels, and those with a planted fault, share their symbols with others.
@@ -86,7 +91,7 @@ def for_generated_kernels(check):
     def precompile(path):
         cxx(*flags, "-c", "-xc++-header", HERE / "cuda_language.h", "-o", path)
 
-    folder = library("cuda_language.h.gch", [flags, headers, against], precompile).parent
+    folder = library("cuda_language.h.gch", [flags, headers, language()], precompile).parent
     command = [*CXX, *flags, "-shared", *(f"-I{f}" for f in (folder, HERE, INCLUDE))]
     command += ["-include", "cuda_language.h", "-xc++", "-", "-xnone", str(against)]
     return {"CUDA_SIM_COMPILE": f"LD_PRELOAD= {shlex.join(command)}", "CUDA_SIM_BUILT": str(folder)}
@@ -106,7 +111,7 @@ def kernels(file, check=None, edit=None, only=""):
         folders = [f"-I{HERE}", f"-I{INCLUDE}"]
         cxx(*flags, *folders, "-o", path, "-xc++", "-", "-xnone", against, source=source)
 
-    return library(f"{Path(file).name}.so", [source, files, flags, against], build)
+    return library(f"{Path(file).name}.so", [source, files, flags, language()], build)
 
 
 def environment(check=None):
