@@ -41,7 +41,7 @@ OF_KERNELS = {
     f"test_{name}"
     for name in (
         *("declarations", "derivatives", "errors", "generated"),
-        *("large_arrays", "libraries", "linkers", "random_graphs", "runtime"),
+        *("large_arrays", "libraries", "linkers", "random_graphs", "replay", "runtime"),
     )
 }
 COMPILING = {"numba", "c", "cvm", "cuda-numba", "cuda-c", "jax", "pytorch"}

@@ -17,7 +17,7 @@ def number_before(words, log):
     return int(re.search(rf"(\d+) {words}", log)[1])
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.once), 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.long), 90])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda k: k.expression.replace("po::cuda::", ""))
 @pytest.mark.slow
 def test_fits_a_block_without_spilling(kernel, architecture):

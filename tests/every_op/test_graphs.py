@@ -39,6 +39,7 @@ def assert_all_close(results, expected):
         assert_close(result, value, 1e-12)
 
 
+@pytest.mark.once
 @each_family
 def test_check_op(device, family):
     def forward(*values):
