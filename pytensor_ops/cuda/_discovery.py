@@ -75,8 +75,9 @@ def _start_driver() -> Any:
 
 
 def devices() -> list[Device]:
-    """List the GPUs that this process can see. "cuda_ops" uses the first, and `mode` any.
+    """List the GPUs that this process can see.
 
+    The tag "cuda_ops" always uses the first, and ``mode(device=...)`` chooses any of them.
     This starts NVIDIA's driver, which a child forked afterwards cannot use.
 
     Returns
