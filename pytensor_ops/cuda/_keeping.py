@@ -84,6 +84,7 @@ def keep_on_device(variables: SharedVariable | Iterable[SharedVariable]) -> None
     if not new:
         return
     # PyTensor keeps no record of the functions that use a variable, so they must be searched for.
+    gc.unfreeze()  # Frozen objects are not listed.
     gc.collect()
     holders = [x for x in gc.get_objects() if issubclass(type(x), Container | Function)]
     functions = [x for x in holders if isinstance(x, Function) and hasattr(x, "input_storage")]

@@ -1,5 +1,6 @@
 """`keep_on_device`, on variables that exist already and on the functions that use them."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -46,6 +47,7 @@ def test_an_earlier_function_follows(mode):
     earlier = adding(w, 10, mode, name="earlier", trust_input=True)
     copied = earlier.copy()
     assert earlier() == 0
+    gc.freeze()  # As a server may before it forks.
     po.cuda.keep_on_device([w])
     step = adding(w, 1, STRICT)
     assert [step(), earlier(), step(), np.squeeze(copied()), step()] == [20, 22, 42, 44, 64]
