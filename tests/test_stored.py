@@ -3,12 +3,14 @@
 import gzip
 import pickle
 
+import numpy as np
 import pytensor
 import pytest
 
 from pytensor_ops.ops._base import NativeOp
 from pytensor_ops.ops.kernel_op import KernelOp
 from tests.fixtures.record import FOLDER
+from tests.fixtures.record_theano import IMAGES
 from tests.support.backends import CUDA, FRAMEWORK, assert_close
 from tests.support.processes import script
 
@@ -46,6 +48,19 @@ def test_training_resumes_from_shared_variables():
         for variable, value in zip(variables, following, strict=True):
             assert_close(variable.get_value(), value, 1e-12)
     assert len(trainers) >= 2
+
+
+def test_an_old_style_model_goes_on_training():
+    stored = [pickle.loads(gzip.decompress(path.read_bytes())) for path in fixtures()]
+    models = [each["theano"] for each in stored if "theano" in each]
+    for model in models:
+        x, w, *on_device = model["variables"]
+        before = w.get_value()
+        costs = [model["step"](IMAGES)["cost"] for _ in range(2)]
+        np.testing.assert_allclose(costs, model["costs"], rtol=1e-12)
+        assert x and w and (w.get_value() != before).all()
+        assert [v.get_value().tolist() for v in on_device] == [[1, 1]] * 2
+    assert models
 
 
 @pytest.mark.slow
