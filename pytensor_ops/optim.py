@@ -39,7 +39,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.elemwise import DimShuffle
 
-from pytensor_ops._shared import DeviceSharedVariable, shared
+from pytensor_ops._shared import Storage, shared
 from pytensor_ops.ops._arguments import ANY_RANK, Arguments, cast, promote
 from pytensor_ops.ops.optim import CheckGradients, GlobalNorm, OptimiserStep
 
@@ -144,7 +144,7 @@ def _state(param: SharedVariable, index: int, slot: str) -> SharedVariable:
     like = np.int64(0) if slot == "step" else param.get_value(borrow=True)
     name = f"{param.name or f'param{index}'}/{slot}"
     # With a static shape, so that restoring a wrong array fails at once.
-    if isinstance(param, DeviceSharedVariable):
+    if isinstance(param.container.storage, Storage):
         return shared(np.zeros(like.shape, like.dtype), name, shape=like.shape)
     return pytensor.shared(np.zeros(like.shape, like.dtype), name, shape=like.shape, borrow=True)
 

@@ -9,6 +9,8 @@ import pytensor.tensor as pt
 import pytest
 
 import pytensor_ops as po
+from pytensor_ops._shared import Storage
+from pytensor_ops.theano.compile import shared as theano_shared
 from tests.cuda.mode.checks import STRICT
 from tests.support import gpu
 from tests.support.backends import QUICK
@@ -76,3 +78,10 @@ def test_a_generator_is_passed_over_and_anything_else_refused():
     assert w.container.storage is storage
     po.cuda.keep_on_device([generator])
     assert generator.get_value().random() == np.random.default_rng(0).random()
+
+
+def test_an_optimisers_state_stays_beside_a_kept_variable_of_any_class():
+    po.cuda.keep_on_device(w := theano_shared(np.ones(2)))
+    variables = po.optim.adam(w.sum(), [w])
+    assert w and len(variables) == 4
+    assert all(isinstance(variable.container.storage, Storage) for variable in variables)
