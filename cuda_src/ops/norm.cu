@@ -1,6 +1,7 @@
 // The norms. In general one kernel sums strips of x, a second adds their sums in a fixed order, and
 // a third applies the result. Where a set is a row, one kernel does all three.
 #include "cuda_src/ops/activations.cuh"
+#include "cuda_src/ops/approximate.cuh"
 #include "cuda_src/ops/norm.h"
 #include "cuda_src/ops/team_sum.cuh"
 
@@ -49,17 +50,14 @@ template <>
 struct NormMath<float> : ScalarMath<float> {
   struct Denominator {
     friend PO_DEVICE float operator/(float numerator, Denominator d) {
-      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(d.value));
-      return numerator * d.value;
+      return numerator * quick_reciprocal(d.value);
     }
     float value;
   };
 
   static PO_DEVICE Denominator one_plus_exp(float x) {
     constexpr float kLog2OfE = 1.44269504f;
-    x *= kLog2OfE;
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return {1 + x};
+    return {1 + quick_exp2(x * kLog2OfE)};
   }
 };
 #endif

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda_src/device/unroll.cuh"
+#include "cuda_src/ops/approximate.cuh"
 #include "cuda_src/ops/crop/edges.cuh"
 #include "cuda_src/ops/crop/planar.h"
 
@@ -14,15 +15,7 @@ namespace po::cuda {
 // v over the distance in standard deviations: the root of log2(e) / 2.
 inline constexpr double kBellUnit = 0.84932180028801904;
 
-PO_DEVICE float bell_at(float v) {
-  float g = -v * v;
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(g));  // It errs by two units in the last place at most.
-  return g;
-#else
-  return exp2(g);
-#endif
-}
+PO_DEVICE float bell_at(float v) { return quick_exp2(-v * v); }
 
 // One row of weights, which holds the pixels [begin, end).
 struct __align__(16) Bell {
