@@ -31,11 +31,11 @@ def compile_both(build: Any, inputs: list[Any], gradients: bool, mode: str) -> d
 def row(name: str, functions: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> None:
     for ours, theirs in zip(*(function() for function in functions.values()), strict=True):
         assert np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs), name
-    print_times(name, functions, rounds)
+    print_times(name, functions, rounds=rounds)
 
 
-def print_times(name: str, functions: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> None:
-    ours, theirs = interleaved(functions, rounds=rounds).values()
+def print_times(name: str, functions: dict[str, Callable[[], Any]], **turns: Any) -> None:
+    ours, theirs = interleaved(functions, **turns).values()
     print(f"| {name} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {theirs / ours:.3g} |", flush=True)
 
 
@@ -92,7 +92,8 @@ def training(options: Any, names: tuple[str, ...] = ("narrow", "transformer")) -
         # The second loss depends on the first update. Later ones drift apart by rounding.
         two_losses = [[step(), step()] for step in steps.values()]
         assert np.allclose(*two_losses, rtol=1e-3), (name, two_losses)
-        print_times(f"Adam step in NATIVE, {name}", steps)
+        # BLAS's threads spin for a tenth of a second after the original's turn.
+        print_times(f"Adam step in NATIVE, {name}", steps, rest=0.15)
 
 
 def wide_training(options: Any) -> None:
