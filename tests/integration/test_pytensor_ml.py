@@ -356,7 +356,8 @@ def test_a_layer_with_a_prop_that_we_do_not_know_is_left_alone(monkeypatch):
     assert len(classes) == 12
     for cls in classes:
         monkeypatch.setattr(cls, "__props__", (*cls.__props__, "groups"))
-    pytensor_ml.change(fgraph, "native")
+    with pytest.warns(UserWarning, match="does not speed up a .* with the props .*groups"):
+        pytensor_ml.change(fgraph, "native")
     assert {type(node.op) for node in fgraph.apply_nodes} == {type(node.op) for node in nodes}
 
 

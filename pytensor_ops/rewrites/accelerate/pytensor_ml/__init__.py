@@ -55,11 +55,14 @@ def suits(node: Apply) -> bool:
         message = f"pytensor_ops knows pytensor-ml {known}, so it does not speed up {version}"
         warnings.warn(message, stacklevel=1)
         return False
+    if set(op.__props__) != layer.props:
+        message = f"pytensor_ops does not speed up a {name} with the props {op.__props__}"
+        warnings.warn(message, stacklevel=1)
+        return False
     # Attention's fourth input is a mask, which may have any type.
     operands = node.inputs[:3] if name == "AttentionLayer" else node.inputs
     return (
-        set(op.__props__) == layer.props
-        and getattr(op, "reduction", "max") in ("max", "mean")
+        getattr(op, "reduction", "max") in ("max", "mean")
         and len(getattr(op, "kernel_size", ())) <= 3
         and all(v.dtype in ("float32", "float64") for v in (*operands, *node.outputs))
     )
