@@ -9,7 +9,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def main() -> None:
-    section = (DOCS / "performance.md").read_text().split("## Standard shapes")[1].split("\n## ")[0]
+    section = (DOCS / "performance.md").read_text().split("# Standard shapes")[1].split("\n#")[0]
     lines = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
     heading, _, *rows = [[cell.strip() for cell in line] for line in lines]
     columns = [i for i, name in enumerate(heading) if name == "peer / ours"]
