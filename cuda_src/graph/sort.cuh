@@ -2,6 +2,7 @@
 // further pass merges kSortWays runs. The result is the sorted keys, followed by their positions.
 #pragma once
 
+#include "cuda_src/device/bitonic.cuh"
 #include "cuda_src/device/unroll.cuh"
 
 namespace po::cuda {
@@ -15,28 +16,18 @@ struct SortArguments {
   i64 count;
 };
 
-// A bitonic network, in which each thread has two keys. Their low bits hold their places in the
-// run.
+// Each thread has two keys. Their low bits hold their places in the run.
 template <class Key>
 __global__ void __launch_bounds__(kSortRun / 2)
     sort_runs(const __grid_constant__ SortArguments<Key> a) {
   __shared__ Key run[kSortRun];
-  const int t = threadIdx.x, size = 2 * blockDim.x;
+  const int t = threadIdx.x;
   const i64 first = i64{blockIdx.x} * kSortRun;
   PO_EACH(k, 2) {
     const int i = t + k * blockDim.x;
     run[i] = first + i < a.count ? a.keys[first + i] << kSortRunBits | i : Key(~0ul >> 1);
   }
-  __syncthreads();
-  for (int half = 1; half < size; half *= 2) {
-#pragma unroll 1
-    for (int apart = half; apart > 0; apart /= 2) {
-      const int low = t + (t & -apart);
-      const Key left = run[low], right = run[low + apart];
-      if ((right < left) == !(t & half)) run[low] = right, run[low + apart] = left;
-      __syncthreads();
-    }
-  }
+  sort_in_block(run);
   PO_EACH(k, 2) {
     const int i = t + k * blockDim.x;
     if (first + i >= a.count) break;

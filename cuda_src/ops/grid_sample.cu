@@ -3,6 +3,7 @@
 // The sampling and the grid's gradient have a thread for each point. The image's gradient would be
 // a scatter, and atomics would round differently on each run. So the points are sorted by their
 // anchor, a pixel among their taps, and each pixel then collects from the anchors around it.
+#include "cuda_src/device/bitonic.cuh"
 #include "cuda_src/ops/grid_math.cuh"
 #include "cuda_src/ops/grid_sample.h"
 
@@ -151,7 +152,7 @@ PO_DEVICE i64 anchor_of(const Point<T>& point) {
   return reads ? anchor : point.problem.x.positions.value;
 }
 
-// A block sorts a run in shared memory, with a bitonic network. Each thread has two keys.
+// A block sorts a run in shared memory. Each thread has two keys.
 template <class T>
 __global__ void __launch_bounds__(kGridRun / 2) grid_keys(const __grid_constant__ GridKeys<T> a) {
   constexpr i64 kLast = ~0ul >> 1;
@@ -165,16 +166,7 @@ __global__ void __launch_bounds__(kGridRun / 2) grid_keys(const __grid_constant_
     const i64 p = first + i;
     keys[i] = p < points ? anchor_of(Point<T>(a.problem, n * points + p)) << 32 | p : kLast;
   }
-  __syncthreads();
-  for (int half = 1; half < size; half *= 2) {
-#pragma unroll 1
-    for (int apart = half; apart > 0; apart /= 2) {
-      const int low = t + (t & -apart);
-      const i64 left = keys[low], right = keys[low + apart];
-      if ((right < left) == !(t & half)) keys[low] = right, keys[low + apart] = left;
-      __syncthreads();
-    }
-  }
+  sort_in_block(keys);
 #pragma unroll 1
   for (int i = t; i < size && first + i < points; i += blockDim.x) {
     a.keys[n * points + first + i] = keys[i];
