@@ -22,7 +22,7 @@ def _can_step_back(value: Any) -> bool:
     return type(getattr(value, "bit_generator", None)) is np.random.PCG64
 
 
-class Keys:
+class RandomKeys:
     """Takes such draws off the tape. `updates` has the positions of the results that this saves.
 
     `words` is the memory that is uploaded, and `position` finds a device array's start in it.

@@ -11,7 +11,7 @@ from pytensor_ops.cuda import _arrays, _driver, _tables
 from pytensor_ops.cuda._arrays import DeviceArray
 from pytensor_ops.cuda._capture import Arena, Capture
 from pytensor_ops.cuda._device import Gpu, NotCapturable
-from pytensor_ops.cuda._keys import Keys
+from pytensor_ops.cuda._keys import RandomKeys
 from pytensor_ops.program._arrays import copy, is_dense
 from pytensor_ops.program._host_steps import is_array
 from pytensor_ops.program._tape import Tape, Traced
@@ -95,7 +95,7 @@ class Replay:
         self._from_host = [(n, self._twin(array)) for n, array in recorded.from_host]
         (downloads, *_), start = capture.sizes, arena.block.pointer
         words = arena.twin(start, (arena.transferred // 8,), np.dtype("uint64"))
-        self._keys = Keys(
+        self._keys = RandomKeys(
             call, self._tape, recorded.results, words, lambda key: (key.pointer - start) // 8
         )
         self._sent = [(slot, self._twin(array)) for slot, array in self._tape.sent]
